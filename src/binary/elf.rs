@@ -1,0 +1,139 @@
+//! An ELF file's headers, and reads of its bytes.
+//!
+//! The file is read, never mapped: a library that is truncated in place would kill us with SIGBUS.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, bail};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::{Endianness, FileKind, ReadCache, elf};
+
+use super::identity::BuildId;
+use crate::address::{FileOffset, LinkAddress};
+
+/// The instruction set of a binary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Machine {
+    /// 64-bit x86.
+    X86_64,
+    /// 32-bit x86.
+    X86,
+    /// 64-bit Arm.
+    Aarch64,
+    /// One whose instructions we cannot decode.
+    Other,
+}
+
+/// A loadable segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Where it starts in the file.
+    pub offset: u64,
+    /// Where it starts in the link-time layout.
+    pub address: LinkAddress,
+    /// Its size in the file.
+    pub size: u64,
+    /// Whether it holds code.
+    pub executable: bool,
+}
+
+/// An open ELF file.
+#[derive(Debug)]
+pub struct Elf {
+    /// The file. Read it by position only, since threads share it.
+    pub file: File,
+    /// Its instruction set.
+    pub machine: Machine,
+    /// Its build id, if the linker wrote one.
+    pub build_id: Option<BuildId>,
+    /// Its loadable segments, in the order of their addresses.
+    pub segments: Vec<Segment>,
+}
+
+impl Elf {
+    /// Reads the headers of `file`.
+    pub fn read(file: File) -> anyhow::Result<Self> {
+        let cache = ReadCache::new(file);
+        let (machine, build_id, segments) = match FileKind::parse(&cache) {
+            Ok(FileKind::Elf64) => headers::<elf::FileHeader64<Endianness>>(&cache),
+            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&cache),
+            _ => bail!("it is not an ELF file"),
+        }
+        .context("its ELF headers are damaged")?;
+        Ok(Self { file: cache.into_inner(), machine, build_id, segments })
+    }
+
+    /// The segments that hold code.
+    pub fn text(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.executable)
+    }
+
+    /// The link-time address of the code at `offset`, if code lies there.
+    pub fn link_address(&self, offset: FileOffset) -> Option<LinkAddress> {
+        self.text().find_map(|segment| {
+            let within = u64::from(offset.inside()?.0).checked_sub(segment.offset)?;
+            (within < segment.size).then(|| LinkAddress(segment.address.0.wrapping_add(within)))
+        })
+    }
+
+    /// The file offset of whatever the file holds for `address`.
+    pub fn file_offset(&self, address: LinkAddress) -> Option<FileOffset> {
+        self.segments.iter().find_map(|segment| {
+            let within = address.0.checked_sub(segment.address.0).filter(|&within| within < segment.size)?;
+            segment.offset.checked_add(within)?.try_into().ok().map(FileOffset)
+        })
+    }
+
+    /// Reads `length` bytes at `offset`. A length that damaged headers made up allocates nothing.
+    pub fn bytes(&self, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+        if offset.saturating_add(length) > self.file.metadata()?.len() {
+            return Err(io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the file is shorter than its headers say",
+            ));
+        }
+        let mut bytes = vec![0; length as usize];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        Ok(bytes)
+    }
+
+    /// The bytes of all executable segments.
+    pub fn code(&self) -> io::Result<Vec<u8>> {
+        let parts: io::Result<Vec<_>> = self.text().map(|text| self.bytes(text.offset, text.size)).collect();
+        Ok(parts?.concat())
+    }
+}
+
+fn headers<H: FileHeader<Endian = Endianness>>(
+    data: &ReadCache<File>,
+) -> object::Result<(Machine, Option<BuildId>, Vec<Segment>)> {
+    let header = H::parse(data)?;
+    let endian = header.endian()?;
+    let machine = match header.e_machine(endian) {
+        elf::EM_X86_64 => Machine::X86_64,
+        elf::EM_386 => Machine::X86,
+        elf::EM_AARCH64 => Machine::Aarch64,
+        _ => Machine::Other,
+    };
+    let programs = header.program_headers(endian, data)?;
+    let segments =
+        programs.iter().filter(|program| program.p_type(endian) == elf::PT_LOAD).map(|program| Segment {
+            offset: program.p_offset(endian).into(),
+            address: LinkAddress(program.p_vaddr(endian).into()),
+            size: program.p_filesz(endian).into(),
+            executable: program.p_flags(endian).contains(elf::PF_X),
+        });
+    // Debug files keep the note's section but not always its segment; sstrip does the reverse.
+    let sections = header.section_headers(endian, data).unwrap_or_default();
+    let in_sections = sections.iter().filter_map(|section| section.notes(endian, data).ok()?);
+    let in_segments = programs.iter().filter_map(|program| program.notes(endian, data).ok()?);
+    let build_id = in_sections
+        .chain(in_segments)
+        .flat_map(|notes| notes.map_while(Result::ok))
+        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID)
+        .filter(|note| !note.desc().is_empty())
+        .map(|note| BuildId(note.desc().into()));
+    Ok((machine, build_id, segments.collect()))
+}

@@ -1,0 +1,42 @@
+//! Executables and shared libraries: who they are, and what their files say about their code.
+
+pub mod elf;
+pub mod identity;
+pub mod root;
+
+use std::path::PathBuf;
+
+use self::elf::Elf;
+use self::identity::BinaryId;
+use self::root::Root;
+
+/// A binary whose file has been found and matched to the recording.
+#[derive(Debug)]
+pub struct Binary {
+    /// Which build it is.
+    pub id: BinaryId,
+    /// Where the file was found, within `root`. Debug links are relative to it.
+    pub path: PathBuf,
+    /// The file system in which it was found: ours, or a container's.
+    pub root: Root,
+    /// The open file, which outlives a rename, a deletion and its process.
+    pub elf: Elf,
+}
+
+impl Binary {
+    /// Opens a file that the user named.
+    pub fn open(path: &std::path::Path) -> anyhow::Result<Self> {
+        let path = std::fs::canonicalize(path)?;
+        Self::from_file(Root::Own.open(&path)?, path, Root::Own)
+    }
+
+    /// Reads the headers of `file`, which was found at `path` in `root`.
+    pub fn from_file(file: std::fs::File, path: PathBuf, root: Root) -> anyhow::Result<Self> {
+        let elf = Elf::read(file)?;
+        let id = match &elf.build_id {
+            Some(build_id) => BinaryId::Build(build_id.clone()),
+            None => BinaryId::of_code(&elf.code()?),
+        };
+        Ok(Self { id, path, root, elf })
+    }
+}

@@ -1,0 +1,1 @@
+//! Writers for the files that compilers, linkers and viewers read.

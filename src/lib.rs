@@ -1,0 +1,12 @@
+//! afdo-live turns samples of a running program into the profiles that compilers optimise with.
+//!
+//! The library exists for the `afdo-live` program and its tests. `docs/architecture.md` is its map.
+
+pub mod address;
+pub mod binary;
+pub mod counts;
+pub mod format;
+pub mod process;
+pub mod profile;
+pub mod stack;
+pub mod trace;

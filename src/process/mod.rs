@@ -1,0 +1,1 @@
+//! The recorded processes and what is mapped in them.

@@ -1,0 +1,1 @@
+//! Format-neutral profiles, built from counts and debug information.

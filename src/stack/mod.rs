@@ -1,0 +1,1 @@
+//! Call stacks: unwinding copied stacks, completing truncated chains, and adding them up.

@@ -1,0 +1,1 @@
+//! Branch traces made in software, for machines without branch hardware.

@@ -1,0 +1,87 @@
+//! What the integration tests share: running tools, building programs and reading results.
+#![allow(dead_code, reason = "each test file uses its own part")]
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output};
+use std::time::{Duration, Instant};
+
+pub const CLANG: &str = "clang-22";
+
+/// The flags that the docs recommend for a build to be profiled with Clang.
+pub const CLANG_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fdebug-info-for-profiling"];
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Runs a command to its end. A missing tool fails the test by name.
+pub fn output(command: &mut Command) -> Output {
+    command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}; scripts/setup installs the tools"))
+}
+
+/// Runs a command that must succeed, and returns its standard output followed by its standard error.
+pub fn run(command: &mut Command) -> String {
+    let done = output(command);
+    let text = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
+    assert!(done.status.success(), "{command:?} ended with {}:\n{text}", done.status);
+    text
+}
+
+/// Builds a program of `tests/programs`, or finds it in the cache. Copy the result before changing it.
+pub fn program(name: &str, compiler: &str, flags: &[impl AsRef<OsStr>]) -> PathBuf {
+    let text = run(Command::new(project("scripts/build-program")).args([name, compiler]).args(flags));
+    text.lines().next().unwrap().into()
+}
+
+/// Records `command` with true branch stacks into `data`. `options` are those of `branch-data.c`.
+pub fn record_branches(data: &Path, options: &[&str], command: &[impl AsRef<OsStr>]) {
+    run(Command::new(program("branch-data", "gcc", &["-lunicorn"])).args(options).arg(data).args(command));
+}
+
+/// The percentage by which two LLVM profiles are similar, as LLVM measures it.
+pub fn similarity(base: &Path, other: &Path) -> f64 {
+    let text = run(Command::new("llvm-profdata-22").args(["overlap", "--sample"]).args([base, other]));
+    let (_, rest) = text.split_once("Whole program profile similarity: ").expect(&text);
+    rest.split('%').next().unwrap().parse().unwrap()
+}
+
+/// Polls until `check` gives a value. The deadline is generous, since it only ends a failing test.
+pub fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// A child that is killed when the test ends, however it ends.
+pub struct Running(pub Child);
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")))
+    }
+
+    pub fn pid(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    pub fn signal(&self, signal: nix::sys::signal::Signal) {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+
+    pub fn exit_code(&mut self) -> Option<i32> {
+        wait_for("a process to end", || self.0.try_wait().unwrap()).code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
