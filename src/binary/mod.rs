@@ -5,10 +5,12 @@ pub mod identity;
 pub mod root;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use self::elf::Elf;
 use self::identity::BinaryId;
 use self::root::Root;
+use crate::address::FileOffset;
 
 /// A binary whose file has been found and matched to the recording.
 #[derive(Debug)]
@@ -39,4 +41,24 @@ impl Binary {
         };
         Ok(Self { id, path, root, elf })
     }
+}
+
+/// A binary that a recorded process has run, whether or not we could read it.
+#[derive(Debug)]
+pub struct Module {
+    /// Which build it is.
+    pub id: BinaryId,
+    /// Its path, as the process knew it.
+    pub path: PathBuf,
+    /// Its file, or why there is none and what to do about that.
+    pub file: Result<Arc<Binary>, String>,
+}
+
+/// A place in a module's code.
+#[derive(Clone, Debug)]
+pub struct Place {
+    /// The module.
+    pub module: Arc<Module>,
+    /// Where in its file.
+    pub offset: FileOffset,
 }
