@@ -1,1 +1,3 @@
 //! Format-neutral profiles, built from counts and debug information.
+
+pub mod flow;

@@ -1,0 +1,40 @@
+//! Executions by link address, from which every kind of profile is built.
+//!
+//! Branch records give a flow directly, and plain samples give an estimate of one.
+
+use crate::address::LinkAddress;
+
+/// Straight-line code that ran from end to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Range {
+    /// Its first instruction.
+    pub first: LinkAddress,
+    /// The start of its last instruction.
+    pub last: LinkAddress,
+    /// How often it ran.
+    pub count: u64,
+}
+
+/// A taken branch: a jump, a call or a return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Transfer {
+    /// The start of the branch instruction, unless it lies in another binary or is not known.
+    pub from: Option<LinkAddress>,
+    /// Its target. A transfer to a function's entry adds to that function's head count.
+    pub to: LinkAddress,
+    /// How often it was taken.
+    pub count: u64,
+}
+
+/// How often the code of one binary ran.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Flow {
+    /// In any order. They may overlap: an instruction's count is the sum of the ranges that cover it.
+    pub ranges: Vec<Range>,
+    /// In any order. Repeats add up.
+    pub transfers: Vec<Transfer>,
+    /// Whether code of a sampled function that no range covers is known to be cold, rather than merely
+    /// missed. If not, profiles leave such code out and the compiler infers its count; only a range with
+    /// a count of zero then gives an explicit zero.
+    pub exact_zeros: bool,
+}
