@@ -1,5 +1,6 @@
 //! Executables and shared libraries: who they are, and what their files say about their code.
 
+pub mod decode;
 pub mod elf;
 pub mod identity;
 pub mod root;
