@@ -1,9 +1,14 @@
 //! Executables and shared libraries: who they are, and what their files say about their code.
 
 pub mod decode;
+pub mod dwarf;
 pub mod elf;
 pub mod identity;
+mod inflate;
 pub mod root;
+pub mod search;
+pub mod sections;
+pub mod symbols;
 
 use std::path::PathBuf;
 use std::sync::Arc;
