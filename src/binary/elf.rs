@@ -39,6 +39,14 @@ pub struct Segment {
     pub executable: bool,
 }
 
+impl Segment {
+    /// The link-time address of `offset`, if it lies in this segment.
+    pub fn link_address(&self, offset: FileOffset) -> Option<LinkAddress> {
+        let within = u64::from(offset.inside()?.0).checked_sub(self.offset)?;
+        (within < self.size).then(|| LinkAddress(self.address.0.wrapping_add(within)))
+    }
+}
+
 /// An open ELF file.
 #[derive(Debug)]
 pub struct Elf {
@@ -72,10 +80,7 @@ impl Elf {
 
     /// The link-time address of the code at `offset`, if code lies there.
     pub fn link_address(&self, offset: FileOffset) -> Option<LinkAddress> {
-        self.text().find_map(|segment| {
-            let within = u64::from(offset.inside()?.0).checked_sub(segment.offset)?;
-            (within < segment.size).then(|| LinkAddress(segment.address.0.wrapping_add(within)))
-        })
+        self.text().find_map(|segment| segment.link_address(offset))
     }
 
     /// The file offset of whatever the file holds for `address`.

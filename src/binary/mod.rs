@@ -1,6 +1,7 @@
 //! Executables and shared libraries: who they are, and what their files say about their code.
 
 pub mod decode;
+pub mod demangle;
 pub mod dwarf;
 pub mod elf;
 pub mod identity;
