@@ -27,7 +27,10 @@ pub struct Folded<'a> {
 impl<'a> Folded<'a> {
     /// Calls `name` once for each binary in `tree`, with its sorted offsets. It answers as [`name_frames`]
     /// does; frames that it leaves out are `[unknown]`.
-    pub fn new(tree: &'a CallTree, mut name: impl FnMut(&BinaryId, &[FileOffset]) -> Vec<Vec<String>>) -> Self {
+    pub fn new(
+        tree: &'a CallTree,
+        mut name: impl FnMut(&BinaryId, &[FileOffset]) -> Vec<Vec<String>>,
+    ) -> Self {
         let mut places: BTreeMap<&BinaryId, BTreeSet<FileOffset>> = BTreeMap::new();
         for (binary, offset) in tree.places() {
             places.entry(binary).or_default().insert(offset);
@@ -37,7 +40,10 @@ impl<'a> Folded<'a> {
             let offsets = Vec::from_iter(offsets);
             for (&offset, frames) in offsets.iter().zip(name(binary, &offsets)) {
                 let separator = |c: char| c == ';' || c.is_control();
-                names.insert((binary, offset), frames.iter().map(|name| name.replace(separator, ":")).collect());
+                names.insert(
+                    (binary, offset),
+                    frames.iter().map(|name| name.replace(separator, ":")).collect(),
+                );
             }
         }
         Self { tree, names }
@@ -86,8 +92,10 @@ pub fn name_frames(
     let addresses: Vec<_> = offsets.iter().map(|&offset| binary.elf.link_address(offset)).collect();
     let known: Vec<_> = addresses.iter().flatten().copied().collect();
     let functions = debug.map(|debug| debug.functions(&known)).unwrap_or_default();
-    let by_start: BTreeMap<_, _> =
-        functions.iter().flat_map(|function| function.ranges.iter().map(move |range| (range.start, function))).collect();
+    let by_start: BTreeMap<_, _> = functions
+        .iter()
+        .flat_map(|function| function.ranges.iter().map(move |range| (range.start, function)))
+        .collect();
     let symbols = LazyCell::new(|| Symbols::read(binary, search));
     let name = |address| {
         let symbol = || symbols.containing(address).map(|symbol| &symbol.name);
@@ -100,11 +108,15 @@ pub fn name_frames(
                 other => other.best_name(),
             }))
         });
-        let names: Vec<_> = inline_stack.map_or_else(|| Vec::from_iter(symbol()), |stack| stack.flatten().collect());
+        let names: Vec<_> =
+            inline_stack.map_or_else(|| Vec::from_iter(symbol()), |stack| stack.flatten().collect());
         let names: Vec<_> = names.into_iter().rev().map(|name| demangle::plain(name).into_owned()).collect();
         (!names.is_empty()).then_some(names)
     };
-    addresses.into_iter().map(|address| address.and_then(name).unwrap_or_else(|| vec![nameless.clone()])).collect()
+    addresses
+        .into_iter()
+        .map(|address| address.and_then(name).unwrap_or_else(|| vec![nameless.clone()]))
+        .collect()
 }
 
 #[cfg(test)]
@@ -117,7 +129,8 @@ mod tests {
         let [app, library, other] = [1, 2, 3].map(|byte| BinaryId::Code([byte; 16]));
         let frame = |id, offset, mark| Frame { place: Some((id, FileOffset(offset))), mark };
         let mut tree = CallTree::default();
-        let mut add = |stack: &[_], weight| tree.insert(stack.iter().copied(), Weight::of_sample(weight, true));
+        let mut add =
+            |stack: &[_], weight| tree.insert(stack.iter().copied(), Weight::of_sample(weight, true));
         add(&[frame(&app, 1, Mark::Joined), frame(&library, 2, Mark::Seen)], 20.0);
         add(&[frame(&app, 1, Mark::Seen), frame(&library, 3, Mark::Seen)], 10.0);
         add(&[frame(&app, 1, Mark::JoinedFunction), frame(&other, 4, Mark::Seen)], 10.0);

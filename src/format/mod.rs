@@ -1,5 +1,6 @@
 //! Writers for the files that compilers, linkers and viewers read.
 
+pub mod folded;
 pub mod gcov;
 pub mod llvm_binary;
 pub mod llvm_text;

@@ -58,7 +58,8 @@ struct Spell {
 
 impl Spell {
     fn covers(&self, moment: Moment) -> bool {
-        self.from <= moment.time && (moment.time <= self.last || self.open && moment.steady_since <= self.last)
+        self.from <= moment.time
+            && (moment.time <= self.last || self.open && moment.steady_since <= self.last)
     }
 }
 
@@ -103,7 +104,14 @@ impl Joiner {
         let mut histories = LruCache::unbounded_with_hasher(RandomState::default());
         histories.resize(keys);
         let threads = LruCache::with_hasher(THREADS, RandomState::default());
-        Self { matching_frames: matching_frames.max(1), histories, ended: Vec::new(), threads, time: 0, new_keys: 0 }
+        Self {
+            matching_frames: matching_frames.max(1),
+            histories,
+            ended: Vec::new(),
+            threads,
+            time: 0,
+            new_keys: 0,
+        }
     }
 
     /// Learns the calls in `chain`, innermost first, which was unwound from the stack bytes `low..high`.
@@ -146,7 +154,13 @@ impl Joiner {
 
     /// Appends to `chain` the callers that it had at `moment`, as far as they are known, and reports each.
     /// Only the last `matching_frames` frames of the chain need be present.
-    pub fn extend(&mut self, thread: u64, moment: Moment, chain: &mut Vec<Activation>, mut found: impl FnMut(Code, Mark)) {
+    pub fn extend(
+        &mut self,
+        thread: u64,
+        moment: Moment,
+        chain: &mut Vec<Activation>,
+        mut found: impl FnMut(Code, Mark),
+    ) {
         let mut risk = 0.0;
         while chain.len() < MAX_DEPTH
             && let Some(key) = self.key(thread, chain)
@@ -173,7 +187,9 @@ impl Joiner {
     /// The key of the outermost frame of `chain`.
     fn key(&self, thread: u64, chain: &[Activation]) -> Option<Key> {
         let (outermost, callees) = chain[chain.len().checked_sub(self.matching_frames)?..].split_last()?;
-        let callees = callees.iter().fold(0, |hash, callee| FixedState::default().hash_one((hash, callee.function, callee.sp)));
+        let callees = callees
+            .iter()
+            .fold(0, |hash, callee| FixedState::default().hash_one((hash, callee.function, callee.sp)));
         Some(Key { thread, function: outermost.function, sp: outermost.sp, callees })
     }
 
@@ -181,8 +197,14 @@ impl Joiner {
         let mut spell = Spell { caller, from: moment.steady_since, last: moment.time, open: true };
         let Some(history) = self.histories.get_mut(&key) else {
             let (site_changed, function_changed) = (false, false);
-            let history =
-                History { latest: spell, sightings: 1.0, blips: 0.0, latest_is_single: true, site_changed, function_changed };
+            let history = History {
+                latest: spell,
+                sightings: 1.0,
+                blips: 0.0,
+                latest_is_single: true,
+                site_changed,
+                function_changed,
+            };
             self.histories.push(key, history);
             self.new_keys += 1;
             return;
@@ -205,7 +227,8 @@ impl Joiner {
             spell.from = moment.time;
         }
         history.site_changed = true;
-        history.function_changed |= (before.caller.function, before.caller.sp) != (caller.function, caller.sp);
+        history.function_changed |=
+            (before.caller.function, before.caller.sp) != (caller.function, caller.sp);
         if history.latest_is_single {
             history.blips += 1.0;
         } else {

@@ -144,10 +144,14 @@ impl Stacks {
         self.chain.clear();
         self.frames.clear();
         let addresses = match sample.stack {
-            Stack::Copy(copy) => match self.unwinder.unwind(&copy, &mut self.binaries, locate, &mut self.chain) {
-                Some(top) => return self.add_unwound(&sample, (top, top.saturating_add(copy.bytes.len() as u64))),
-                None => &[sample.ip],
-            },
+            Stack::Copy(copy) => {
+                match self.unwinder.unwind(&copy, &mut self.binaries, locate, &mut self.chain) {
+                    Some(top) => {
+                        return self.add_unwound(&sample, (top, top.saturating_add(copy.bytes.len() as u64)));
+                    }
+                    None => &[sample.ip],
+                }
+            }
             Stack::Chain([]) => &[sample.ip],
             Stack::Chain(addresses) => {
                 self.statistics.complete += 1;
@@ -199,7 +203,9 @@ impl Stacks {
     fn join_oldest(&mut self, count: usize) {
         self.joiner.prepare();
         for _ in 0..count {
-            let Some(Waiting { event, thread, weight, moment, depth }) = self.waiting.pop_front() else { break };
+            let Some(Waiting { event, thread, weight, moment, depth }) = self.waiting.pop_front() else {
+                break;
+            };
             self.frames.clear();
             self.frames.extend(self.waiting_sites.drain(..depth).map(|site| (site, Mark::Seen)));
             self.chain.clear();
@@ -224,8 +230,11 @@ impl Stacks {
     /// Whether the sample in hand reaches its thread's entry. `main` will do: its frame is often larger
     /// than any copy, so that no sample sees the few frames of the C library above it.
     fn is_complete(&mut self) -> bool {
-        let in_main = |&(site, _): &(Code, Mark)| self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset));
-        self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY) || self.frames.iter().rev().take(3).any(in_main)
+        let in_main = |&(site, _): &(Code, Mark)| {
+            self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset))
+        };
+        self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY)
+            || self.frames.iter().rev().take(3).any(in_main)
     }
 
     /// Adds the sample in hand to its tree.

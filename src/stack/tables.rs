@@ -55,7 +55,8 @@ impl Tables {
         let elf = &binary.elf;
         let sections = Sections::of(elf).ok();
         let base = elf.segments.first().map_or(0, |segment| segment.address.0);
-        let table = |name| Table::new(name, sections.as_ref().and_then(|all| all.read(elf, name).ok()?), base);
+        let table =
+            |name| Table::new(name, sections.as_ref().and_then(|all| all.read(elf, name).ok()?), base);
         Self {
             binary: Arc::downgrade(binary),
             machine: elf.machine,
@@ -77,7 +78,11 @@ impl Tables {
         let described = self.described(address);
         let into_function = described.and_then(|(_, start)| u32::try_from(address.0 - start).ok());
         let function = into_function.and_then(|bytes| offset.0.checked_sub(bytes)).map(FileOffset);
-        Some(Rules { module: &described.map_or(&self.tables[0], |(table, _)| table).module, address, function })
+        Some(Rules {
+            module: &described.map_or(&self.tables[0], |(table, _)| table).module,
+            address,
+            function,
+        })
     }
 
     /// Whether a call ends with the byte at `site`, and could lead to code that has no unwind rules.
@@ -131,7 +136,8 @@ impl Tables {
 
 impl Table {
     fn new(name: &str, section: Option<Section>, base: u64) -> Self {
-        let Section { address, bytes } = section.unwrap_or(Section { address: LinkAddress(0), bytes: Vec::new() });
+        let Section { address, bytes } =
+            section.unwrap_or(Section { address: LinkAddress(0), bytes: Vec::new() });
         let bases = BaseAddresses::default().set_eh_frame(address.0);
         let size = bytes.len();
         let mut info = ExplicitModuleSectionInfo { base_svma: base, ..Default::default() };

@@ -138,7 +138,9 @@ impl CallTree {
                 let call = (callee.binary, Call { site, callee: callee.offset });
                 (known && on_path.insert(call)).then_some(call)
             });
-            calls.extend(call.map(|(binary, call)| (self.binaries[binary as usize].clone(), call, below[node])));
+            calls.extend(
+                call.map(|(binary, call)| (self.binaries[binary as usize].clone(), call, below[node])),
+            );
             path.push((callee, call));
         }
         calls.into_iter()
@@ -197,7 +199,9 @@ impl CallTree {
     fn walk(&self) -> Vec<(usize, usize)> {
         let parent = |node: usize| self.nodes[node].0.parent;
         let mut sorted: Vec<usize> = (0..self.nodes.len()).collect();
-        sorted.sort_unstable_by(|&a, &b| parent(a).cmp(&parent(b)).then_with(|| self.frame(a).cmp(&self.frame(b))));
+        sorted.sort_unstable_by(|&a, &b| {
+            parent(a).cmp(&parent(b)).then_with(|| self.frame(a).cmp(&self.frame(b)))
+        });
         let children = |of: u32, depth: usize| {
             let start = sorted.partition_point(|&node| parent(node) < of);
             let count = sorted[start..].iter().take_while(|&&node| parent(node) == of).count();
@@ -239,7 +243,10 @@ mod tests {
     fn tree<S: AsRef<[u32]>>(stacks: &[(S, u32)]) -> CallTree {
         let mut tree = CallTree::default();
         for (stack, weight) in stacks {
-            tree.insert(stack.as_ref().iter().copied().map(frame), Weight::of_sample((*weight).into(), false));
+            tree.insert(
+                stack.as_ref().iter().copied().map(frame),
+                Weight::of_sample((*weight).into(), false),
+            );
         }
         tree
     }

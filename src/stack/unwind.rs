@@ -3,9 +3,9 @@
 //! Where call frame information is missing, a step is a guess. It stands only if the address that it
 //! finds follows a call that could have led here: a chain ends early rather than go wrong.
 
+use framehop::FrameAddress;
 use framehop::aarch64::{CacheAarch64, PtrAuthMask, UnwindRegsAarch64, UnwinderAarch64};
 use framehop::x86_64::{CacheX86_64, Reg, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::FrameAddress;
 
 use super::binaries::{Binaries, Code};
 use super::tables::Rules;
@@ -69,7 +69,12 @@ impl Registers {
     fn of(copy: &StackCopy) -> Option<(u64, Self)> {
         if let (Some(sp), Some(pc)) = (copy.register(31), copy.register(32)) {
             let user_addresses = PtrAuthMask(u64::MAX >> 16);
-            let registers = UnwindRegsAarch64::new_with_ptr_auth_mask(user_addresses, copy.register(30)?, sp, copy.register(29)?);
+            let registers = UnwindRegsAarch64::new_with_ptr_auth_mask(
+                user_addresses,
+                copy.register(30)?,
+                sp,
+                copy.register(29)?,
+            );
             return Some((pc, Self::Aarch64(registers)));
         }
         let ip = copy.register(8)?;
@@ -127,7 +132,8 @@ impl Unwinder {
             let runtime = address.address_for_lookup();
             let site = locate(RuntimeAddress(runtime)).map_or(Code::UNKNOWN, |place| binaries.code(&place));
             let mut tables = binaries.tables(site);
-            if guessed && tables.as_mut().is_some_and(|tables| !tables.may_call_undescribed_code(site.offset)) {
+            if guessed && tables.as_mut().is_some_and(|tables| !tables.may_call_undescribed_code(site.offset))
+            {
                 if let Some(callee) = chain.last_mut() {
                     callee.sp = Activation::LOST;
                 }
@@ -185,7 +191,9 @@ impl Unwinder {
         let address = match (&rules, address.is_return_address()) {
             (None, _) => address,
             (Some(rules), false) => FrameAddress::from_instruction_pointer(rules.address.0),
-            (Some(rules), true) => FrameAddress::from_return_address(rules.address.0.wrapping_add(1)).unwrap_or(address),
+            (Some(rules), true) => {
+                FrameAddress::from_return_address(rules.address.0.wrapping_add(1)).unwrap_or(address)
+            }
         };
         let module = rules.map(|rules| rules.module);
         match registers {
