@@ -5,6 +5,7 @@
 pub mod address;
 pub mod binary;
 pub mod counts;
+pub mod export;
 pub mod format;
 pub mod process;
 pub mod profile;

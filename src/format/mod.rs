@@ -1,9 +1,11 @@
 //! Writers for the files that compilers, linkers and viewers read.
 
+pub mod bolt;
 pub mod folded;
 pub mod gcov;
 pub mod llvm_binary;
 pub mod llvm_text;
+pub mod order;
 
 use serde::{Deserialize, Serialize};
 

@@ -38,3 +38,8 @@ pub struct Flow {
     /// a count of zero then gives an explicit zero.
     pub exact_zeros: bool,
 }
+
+impl Flow {
+    /// GCC scales counts within signed 64-bit integers, and needs the headroom above this.
+    pub const LARGEST_COUNT: u64 = 1 << 48;
+}

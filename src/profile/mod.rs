@@ -1,6 +1,15 @@
 //! Format-neutral profiles, built from counts and debug information.
 
+pub mod advice;
+pub mod branches;
+pub mod code;
+pub mod coverage;
+pub mod dialect;
 pub mod flow;
+pub mod hottest;
 pub mod infer;
+pub mod lines;
 pub mod model;
+pub mod names;
+pub mod sampled;
 pub mod summary;

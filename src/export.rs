@@ -1,0 +1,285 @@
+//! From one binary's counts to the bytes of its profile files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::address::LinkAddress;
+use crate::binary::Binary;
+use crate::binary::dwarf::{DebugInfo, Function, Producer};
+use crate::binary::search::Search;
+use crate::binary::symbols::Symbols;
+use crate::counts::{Counts, Method};
+use crate::format::{Format, bolt, gcov, llvm_binary, llvm_text, order};
+use crate::profile::branches::{self, Dropped};
+use crate::profile::code::Code;
+use crate::profile::dialect::Dialect;
+use crate::profile::hottest::{HotFunction, hottest};
+use crate::profile::model::Profile;
+use crate::profile::names::Names;
+use crate::profile::sampled::Sampled;
+use crate::profile::{advice, infer, lines};
+
+/// The release to write for when GCC did not build the binary. Releases 12 to 15 all accept its file.
+const USUAL_GCC: u32 = 15;
+/// Without `--format`, each compiler that built this share of the executed code gets a file.
+const NOTABLE_SHARE: f64 = 0.1;
+
+/// What to write.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The formats; if none, those of the compilers that built the sampled code.
+    pub formats: Vec<Format>,
+    /// The major release of GCC that will read the profile, if not the one that built the binary.
+    pub gcc_version: Option<u32>,
+    /// Write functions that share a name as `#file#name`, for openEuler's GCC.
+    pub qualified_names: bool,
+    /// Keep a function's counts apart by caller, in LLVM's formats.
+    pub context_sensitive: bool,
+}
+
+/// A compiler that reads profiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Compiler {
+    /// GCC, with its major release.
+    Gcc(u32),
+    /// Clang.
+    Clang,
+    /// The Rust compiler.
+    Rustc,
+}
+
+/// The result of an export.
+#[derive(Debug)]
+pub struct Export {
+    /// Each file's format and bytes. None is empty, and none is [`Format::Folded`].
+    pub files: Vec<(Format, Vec<u8>)>,
+    /// What would make the profile better, each with its remedy.
+    pub advice: Vec<String>,
+    /// The compiler that built most of the executed code, if it is one that reads profiles.
+    pub compiler: Option<Compiler>,
+    /// The branch records that were left out.
+    pub dropped: Dropped,
+    /// The hottest functions, the hottest first. Empty without debug information.
+    pub hottest: Vec<HotFunction>,
+}
+
+/// Turns counts of one binary into files. Keep it across rolls: it remembers the debug information it read.
+pub struct Exporter {
+    binary: Arc<Binary>,
+    symbols: Symbols,
+    /// The error says why there is none, and what to do about it.
+    debug_info: Result<DebugInfo, String>,
+}
+
+impl Exporter {
+    /// Finds the symbols and the debug information of `binary`. Fails only if it has neither.
+    pub fn open(binary: Arc<Binary>, search: &Search) -> anyhow::Result<Self> {
+        let symbols = Symbols::read(&binary, search);
+        let debug_info = match DebugInfo::open(binary.clone(), search) {
+            Err(error) if symbols.iter().len() == 0 => return Err(error),
+            opened => opened.map_err(|error| format!("{error:#}")),
+        };
+        Ok(Self { binary, symbols, debug_info })
+    }
+
+    /// The binary.
+    pub fn binary(&self) -> &Arc<Binary> {
+        &self.binary
+    }
+
+    /// Its symbols.
+    pub fn symbols(&self) -> &Symbols {
+        &self.symbols
+    }
+
+    /// Its symbols, and its debug information if it has any.
+    pub fn tables(&mut self) -> (&Symbols, Option<&mut DebugInfo>) {
+        (&self.symbols, self.debug_info.as_mut().ok())
+    }
+
+    /// Builds the files that `options` ask for. A format that would be empty is left out, with advice; if
+    /// that leaves none, the error gives the cause and the remedy.
+    pub fn export(&mut self, counts: &Counts, method: Method, options: &Options) -> anyhow::Result<Export> {
+        let for_compilers = |format: &Format| matches!(format, Format::Llvm | Format::LlvmText | Format::Gcc);
+        if let Err(cause) = &self.debug_info {
+            ensure!(!options.formats.iter().all(for_compilers), "{cause}");
+        }
+        let binary = self.binary.clone();
+        let link = |offset| binary.elf.link_address(offset);
+        let (functions, code, flow, dropped);
+        if method == Method::Samples {
+            (flow, dropped) = (infer::infer(counts, &binary.elf, &self.symbols), Dropped::default());
+            let ends =
+                flow.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
+            (functions, code) = self.read(flow.ranges.iter().map(|range| range.first).chain(ends).collect());
+        } else {
+            let ends = counts.runs.keys().flat_map(|run| [run.from, run.to]);
+            (functions, code) = self.read(ends.filter_map(link).collect());
+            (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
+        }
+        let sampled = Sampled::new(&flow, &code, &self.symbols, &functions);
+        let compilers = compilers(&sampled);
+        let mut files = Files {
+            sampled: &sampled,
+            method,
+            options,
+            compilers: &compilers,
+            llvm: None,
+            advice: advice::on_build(&sampled, &dropped),
+        };
+
+        let mut formats = options.formats.clone();
+        if formats.is_empty() {
+            formats.extend(
+                compilers
+                    .iter()
+                    .map(|one| if matches!(one, Compiler::Gcc(_)) { Format::Gcc } else { Format::Llvm }),
+            );
+            formats.extend(compilers.is_empty().then_some(Format::Llvm));
+        }
+        formats.sort_unstable();
+        formats.dedup();
+        let (mut written, mut failure) = (Vec::new(), None);
+        for format in formats.into_iter().filter(|format| *format != Format::Folded) {
+            match files.write(format) {
+                Some(bytes) => written.push((format, bytes)),
+                None => failure = Some(self.why_empty(&sampled, &dropped, for_compilers(&format))),
+            }
+        }
+        let mut advice = files.advice;
+        match failure {
+            Some(cause) if written.is_empty() && !options.formats.contains(&Format::Folded) => bail!(cause),
+            _ => advice.extend(failure),
+        }
+        Ok(Export {
+            files: written,
+            advice,
+            compiler: compilers.first().copied(),
+            dropped,
+            hottest: hottest(&sampled),
+        })
+    }
+
+    /// The debug information and the instructions of the functions that hold `addresses`.
+    fn read(&mut self, mut addresses: Vec<LinkAddress>) -> (Vec<Arc<Function>>, Code) {
+        addresses.sort_unstable();
+        addresses.dedup();
+        let functions = self.debug_info.as_mut().map(|info| info.functions(&addresses)).unwrap_or_default();
+        let symbols = addresses.iter().filter_map(|&address| self.symbols.containing(address));
+        let mut ranges: Vec<_> = symbols.map(|symbol| symbol.start..symbol.end()).collect();
+        ranges.dedup();
+        ranges.extend(functions.iter().flat_map(|function| function.ranges.iter().cloned()));
+        (functions, Code::read(&self.binary.elf, ranges))
+    }
+
+    fn why_empty(&self, sampled: &Sampled, dropped: &Dropped, needs_lines: bool) -> String {
+        match &self.debug_info {
+            Err(cause) if needs_lines => cause.clone(),
+            _ if dropped.share() > 0.5 => "its branch records do not fit its code; record all taken branches (-b or -j any), and check that this is the build that ran".into(),
+            _ if sampled.flow.ranges.is_empty() && needs_lines => "no sample fell in a function that it describes; record for longer, and build all of it with -g".into(),
+            _ if needs_lines => "the code that ran has no debug information; build all of it with -g".into(),
+            _ => "no sample fell in a function with a symbol; record for longer, and do not strip the binary".into(),
+        }
+    }
+}
+
+/// The compilers that built a notable share of the executed code, the largest share first.
+fn compilers(sampled: &Sampled) -> Vec<Compiler> {
+    let mut weights = BTreeMap::<Compiler, f64>::new();
+    for (function, weight) in sampled.weighed() {
+        let compiler = match function.producer {
+            Producer::Gcc(release) => Compiler::Gcc(release),
+            Producer::Clang => Compiler::Clang,
+            Producer::Rustc => Compiler::Rustc,
+            Producer::Other => continue,
+        };
+        *weights.entry(compiler).or_default() += weight as f64;
+    }
+    let least = NOTABLE_SHARE * weights.values().sum::<f64>();
+    let mut weights: Vec<_> = weights.into_iter().filter(|(_, weight)| *weight >= least).collect();
+    weights.sort_by(|a, b| b.1.total_cmp(&a.1));
+    weights.into_iter().map(|(compiler, _)| compiler).collect()
+}
+
+/// Writes the files of one export.
+struct Files<'a> {
+    sampled: &'a Sampled<'a>,
+    method: Method,
+    options: &'a Options,
+    compilers: &'a [Compiler],
+    /// Built once for both of LLVM's formats.
+    llvm: Option<Profile>,
+    advice: Vec<String>,
+}
+
+impl Files<'_> {
+    /// The bytes of `format`, unless they would hold no count.
+    fn write(&mut self, format: Format) -> Option<Vec<u8>> {
+        let bytes = match format {
+            Format::Llvm => llvm_binary::write(self.llvm()?),
+            Format::LlvmText => llvm_text::write(self.llvm()?),
+            Format::Gcc => {
+                let release = self.gcc_release();
+                gcov::write(
+                    Some(&self.by_line(Dialect::Gcc(release))).filter(|profile| !profile.is_empty())?,
+                    release,
+                )
+            }
+            Format::Bolt if self.method == Method::Samples => bolt::write_samples(self.sampled),
+            Format::Bolt => bolt::write_branches(self.sampled),
+            Format::Order => order::write(self.sampled),
+            Format::Folded => return None,
+        };
+        (!bytes.is_empty()).then_some(bytes)
+    }
+
+    fn llvm(&mut self) -> Option<&Profile> {
+        if self.llvm.is_none() {
+            let flow_sensitive = self.sampled.symbols.named("__llvm_fs_discriminator__").is_some();
+            self.llvm = Some(self.by_line(Dialect::Llvm { flow_sensitive }));
+        }
+        self.llvm.as_ref().filter(|profile| !profile.is_empty())
+    }
+
+    fn by_line(&mut self, dialect: Dialect) -> Profile {
+        let names = Names::new(self.sampled, dialect, self.options.qualified_names);
+        self.advice.extend(advice::on_names(&names, dialect));
+        lines::build(self.sampled, dialect, &names)
+    }
+
+    fn gcc_release(&mut self) -> u32 {
+        let built_by = self
+            .compilers
+            .iter()
+            .find_map(|one| if let Compiler::Gcc(release) = one { Some(*release) } else { None });
+        self.options.gcc_version.or(built_by).unwrap_or_else(|| {
+            self.advice.push(format!("GCC did not build it, so its GCC profile is for release {USUAL_GCC}; --gcc-version chooses another"));
+            USUAL_GCC
+        })
+    }
+}
+
+/// The flags that make a tool use the file at `path`, for a binary that `compiler` built, quoted for a shell.
+/// [`Format::Folded`] has none.
+pub fn flags_to_use(format: Format, compiler: Option<Compiler>, path: &Path) -> Option<String> {
+    let path = path.to_string_lossy();
+    let plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/._+-".contains(c));
+    let path = if plain { path.into_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) };
+    Some(match (format, compiler) {
+        (Format::Llvm | Format::LlvmText, Some(Compiler::Rustc)) => {
+            format!(
+                "RUSTC_BOOTSTRAP=1 rustc -Cdebuginfo=1 -Csymbol-mangling-version=v0 -Zprofile-sample-use={path}"
+            )
+        }
+        (Format::Llvm | Format::LlvmText, _) => format!("clang -fprofile-sample-use={path}"),
+        (Format::Gcc, _) => format!("gcc -fauto-profile={path}"),
+        (Format::Bolt, _) => format!("llvm-bolt -data={path}"),
+        (Format::Order, _) => format!("-ffunction-sections -fuse-ld=lld -Wl,--symbol-ordering-file={path}"),
+        (Format::Folded, _) => return None,
+    })
+}

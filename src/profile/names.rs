@@ -1,0 +1,255 @@
+//! The name under which a compiler will look each function up.
+//!
+//! A compiler shortens its own name for a function and never the profile's, so clones and split parts must
+//! be written under the name of their origin. A name that does not match draws no warning.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use foldhash::HashMap;
+
+use super::dialect::Dialect;
+use super::model::Name;
+use super::sampled::Sampled;
+use crate::binary::dwarf::{Declaration, Function, Language};
+use crate::binary::symbols::Symbol;
+
+/// Follows a name that `-funique-internal-linkage-names` made unique, before a number.
+const UNIQUE: &str = ".__uniq.";
+/// Suffixes of the clones that GCC makes after it has read the profile, each before a number.
+const LATE_CLONES: [&str; 5] = ["isra", "constprop", "part", "lto_priv", "localalias"];
+
+/// The names of one binary's functions for one compiler.
+#[derive(Debug)]
+pub struct Names {
+    dialect: Dialect,
+    qualified: bool,
+    /// Mangled names of the sampled functions that DWARF gives none, by plain name, file and line.
+    mangled: HashMap<(Option<Name>, Option<Name>, u32), Option<Name>>,
+    /// For each name that several functions bear, the files of the sampled ones.
+    shared: BTreeMap<Name, BTreeSet<PathBuf>>,
+    /// How many distinct functions of the binary are found under each name that LLVM cuts at a dot.
+    cut: HashMap<Name, BTreeSet<Name>>,
+}
+
+impl Names {
+    /// `qualified` writes functions that share a name as `#file#name`, which openEuler's GCC reads.
+    pub fn new(sampled: &Sampled, dialect: Dialect, qualified: bool) -> Self {
+        let qualified = qualified && matches!(dialect, Dialect::Gcc(_));
+        let mut names = Self {
+            dialect,
+            qualified,
+            mangled: HashMap::default(),
+            shared: BTreeMap::new(),
+            cut: HashMap::default(),
+        };
+        for function in sampled.functions {
+            names.note_mangled(function, sampled.symbols.starting_at(function.entry));
+        }
+        names.find_shared(sampled);
+        if matches!(dialect, Dialect::Llvm { .. }) {
+            for symbol in sampled.symbols.iter().filter(|symbol| is_legacy_rust(&symbol.name)) {
+                let whole = symbol.name.split(".llvm.").next().unwrap_or_default();
+                names.cut.entry(before_dot(whole).into()).or_default().insert(whole.into());
+            }
+        }
+        names
+    }
+
+    /// The name of a function where it is inlined or called.
+    pub fn of(&self, declaration: &Declaration) -> Name {
+        let name = self.stock(declaration);
+        let Some(files) = self.shared.get(&name) else { return name };
+        let file = file_of(declaration);
+        match files.iter().position(|known| *known == file) {
+            Some(_) if self.qualified => {
+                let unit = file.file_name().unwrap_or_default().to_string_lossy();
+                format!("#{}#{name}", before_dot(&unit)).into()
+            }
+            Some(index) if self.has_file_table() => numbered(&name, index),
+            _ => name,
+        }
+    }
+
+    /// The name of a function's top-level record.
+    pub fn top_level(&self, declaration: &Declaration) -> Name {
+        let name = self.of(declaration);
+        if matches!(self.dialect, Dialect::Gcc(_)) || name.contains(UNIQUE) {
+            return name;
+        }
+        // LLVM looks up only what precedes the first dot. Rust's legacy names have dots of their own, and
+        // one record for several such functions would give them each other's counts.
+        let cut = before_dot(&name);
+        if cut.is_empty() || self.cut.get(cut).is_some_and(|functions| functions.len() > 1) {
+            name
+        } else {
+            cut.into()
+        }
+    }
+
+    /// The source file behind each name that needs one.
+    pub fn files(&self) -> BTreeMap<Name, Name> {
+        let shared = self.shared.iter().filter(|_| self.has_file_table());
+        let files = shared.flat_map(|(name, files)| {
+            files
+                .iter()
+                .enumerate()
+                .map(|(index, file)| (numbered(name, index), file.to_string_lossy().into()))
+        });
+        files.collect()
+    }
+
+    /// Names that several functions bear, if the compiler will take those for one function.
+    pub fn confused(&self) -> Vec<&Name> {
+        self.shared.keys().filter(|_| !self.qualified && !self.has_file_table()).collect()
+    }
+
+    fn has_file_table(&self) -> bool {
+        matches!(self.dialect, Dialect::Gcc(16..)) && !self.qualified
+    }
+
+    /// The name that a compiler knows the function by, whether or not others share it.
+    fn stock(&self, declaration: &Declaration) -> Name {
+        let found = || self.mangled.get(&identity(declaration))?.as_ref();
+        let Some(name) = declaration.linkage_name.as_ref().or_else(found).or(declaration.name.as_ref())
+        else {
+            return Name::from("_");
+        };
+        let short = match self.dialect {
+            Dialect::Gcc(..=15) => before_dot(name),
+            Dialect::Gcc(_) | Dialect::Llvm { .. } => origin(name),
+        };
+        // The name comes from a file that we do not trust, and LLVM's text format has no escapes.
+        let misread = |name: &str| {
+            name.is_empty() || name.starts_with(|c: char| c.is_ascii_digit() || " #[!".contains(c))
+        };
+        match short {
+            _ if misread(short) || short.contains(char::is_control) => {
+                format!("_{}", short.replace(char::is_control, "_")).into()
+            }
+            _ if short.len() == name.len() => name.clone(),
+            _ => short.into(),
+        }
+    }
+
+    /// GCC's C++ functions of internal linkage, and Clang's under `-gline-tables-only`, have their
+    /// mangled name in the symbol table alone.
+    fn note_mangled(&mut self, function: &Function, symbols: &[Symbol]) {
+        let declaration = function.declaration();
+        if declaration.linkage_name.is_some()
+            || (function.language == Language::C && declaration.name.is_some())
+        {
+            return;
+        }
+        // A constructor has two names at one address, and GCC looks up the later one, with C2.
+        let Some(symbol) = symbols.last() else { return };
+        let name = Name::from(origin(&symbol.name));
+        let known = self.mangled.entry(identity(declaration)).or_insert_with(|| Some(name.clone()));
+        if *known != Some(name) {
+            *known = None;
+        }
+    }
+
+    fn find_shared(&mut self, sampled: &Sampled) {
+        let mut files = BTreeMap::<Name, BTreeSet<PathBuf>>::new();
+        let mut units = HashMap::<Name, &Name>::default();
+        for (function, _) in sampled.weighed() {
+            let (name, file) = (self.stock(function.declaration()), file_of(function.declaration()));
+            // Copies of a header's function are one function, so only a unit's own can have an unsampled twin.
+            let unit = sampled.symbols.containing(function.entry).and_then(|symbol| symbol.file.as_ref());
+            if let Some(unit) = unit.filter(|unit| Path::new(&***unit).file_name() == file.file_name()) {
+                units.insert(name.clone(), unit);
+            }
+            files.entry(name).or_default().insert(file);
+        }
+        let twins: BTreeSet<&str> = (sampled.symbols.iter())
+            .map(|symbol| (origin(&symbol.name), symbol))
+            .filter(|(name, symbol)| units.get(*name).is_some_and(|&unit| symbol.file.as_ref() != Some(unit)))
+            .map(|(name, _)| name)
+            .collect();
+        files.retain(|name, files| files.len() > 1 || twins.contains(&**name));
+        self.shared = files;
+    }
+}
+
+/// Whether `name` is in Rust's legacy mangling, whose last part is a hash.
+pub fn is_legacy_rust(name: &str) -> bool {
+    name.starts_with("_ZN")
+        && origin(name).strip_suffix('E').is_some_and(|name| {
+            name.len()
+                .checked_sub(19)
+                .and_then(|start| name.get(start..))
+                .is_some_and(|hash| hash.starts_with("17h"))
+        })
+}
+
+/// `name` without the suffixes of cloning, splitting and link-time renaming.
+fn origin(mut name: &str) -> &str {
+    while let Some((rest, last)) = name.rsplit_once('.') {
+        let numbered = rest.rsplit_once('.').filter(|_| last.bytes().all(|byte| byte.is_ascii_digit()));
+        name = match numbered {
+            Some((rest, kind))
+                if LATE_CLONES.contains(&kind) || ["llvm", "cold", "__part"].contains(&kind) =>
+            {
+                rest
+            }
+            _ if last == "cold" || last == "localalias" => rest,
+            _ => break,
+        };
+    }
+    name
+}
+
+fn before_dot(name: &str) -> &str {
+    name.split('.').next().unwrap_or_default()
+}
+
+/// GCC 16 merges equal strings of its name table, but keeps names with this suffix apart by their file.
+fn numbered(name: &str, index: usize) -> Name {
+    format!("{name}.lto_priv.{index}").into()
+}
+
+fn identity(declaration: &Declaration) -> (Option<Name>, Option<Name>, u32) {
+    (declaration.name.clone(), declaration.file.clone(), declaration.line)
+}
+
+/// The file of a declaration without `.` and `..`, since units reach one header by different paths.
+fn file_of(declaration: &Declaration) -> PathBuf {
+    let mut path = PathBuf::new();
+    for part in Path::new(declaration.file.as_deref().unwrap_or_default()).components() {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir if path.file_name().is_some() => _ = path.pop(),
+            _ => path.push(part),
+        }
+    }
+    path
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clones_lose_their_suffixes_and_unique_names_keep_theirs() {
+        for name in [
+            "f.cold",
+            "f.part.0.cold",
+            "f.constprop.0.isra.12",
+            "f.lto_priv.1",
+            "f.llvm.8812",
+            "f.cold.1",
+            "f",
+        ] {
+            assert_eq!(origin(name), "f");
+        }
+        assert_eq!(origin("f.__uniq.123.llvm.9"), "f.__uniq.123");
+        assert_eq!(origin("f._omp_fn.0.isra.0"), "f._omp_fn.0");
+    }
+
+    #[test]
+    fn legacy_rust_names_are_known_by_their_hash() {
+        assert!(is_legacy_rust("_ZN4core3ptr13drop_in_place17h0123456789abcdefE.llvm.1"));
+        assert!(!is_legacy_rust("_ZN3foo3barE") && !is_legacy_rust("_RNvCs1_3app4main"));
+    }
+}
