@@ -49,6 +49,8 @@ pub(super) struct Inflater {
     unread: Range<u64>,
     input: Vec<u8>,
     taken: usize,
+    /// Whether a call has failed part of the way, which loses our place in the stream.
+    failed: bool,
     /// The size of the whole once it is decompressed, as the file claims it.
     pub size: u64,
 }
@@ -59,11 +61,12 @@ impl Inflater {
         // Large DWARF sections shrink by 3 to 20 times. Far more is a way to fill our memory or disk.
         let plausible = stored.end.saturating_sub(stored.start).saturating_mul(64).max(64 << 20);
         ensure!(size <= plausible, "it claims to expand to {size} bytes, which is implausible");
-        Ok(Self { codec, unread: stored, input: Vec::new(), taken: 0, size })
+        Ok(Self { codec, unread: stored, input: Vec::new(), taken: 0, failed: false, size })
     }
 
     /// Fills `output` with the next bytes.
     pub fn fill(&mut self, elf: &Elf, mut output: &mut [u8]) -> anyhow::Result<()> {
+        ensure!(!std::mem::replace(&mut self.failed, true), "its compressed data is damaged");
         while !output.is_empty() {
             if self.taken == self.input.len() && !self.unread.is_empty() {
                 let length = INPUT_BYTES.min(self.unread.end - self.unread.start);
@@ -76,6 +79,7 @@ impl Inflater {
             self.taken += taken;
             output = &mut output[given..];
         }
+        self.failed = false;
         Ok(())
     }
 }

@@ -79,7 +79,7 @@ impl Search {
     }
 
     /// The file of debug information that `holder` shares with others, as `dwz -m` makes it.
-    pub fn supplement(
+    pub(super) fn supplement(
         &self,
         holder: &Binary,
         name: &Path,
@@ -95,7 +95,7 @@ impl Search {
     }
 
     /// The files that may be the `.dwp` package of `binary`.
-    pub fn packages<'a>(
+    pub(super) fn packages<'a>(
         &'a self,
         binary: &'a Binary,
         debug_file: &'a Binary,
@@ -108,7 +108,7 @@ impl Search {
     }
 
     /// The files that may be the `.dwo` file `name`, which the compiler wrote from `directory`.
-    pub fn split_units(
+    pub(super) fn split_units(
         &self,
         binary: &Binary,
         directory: &Path,

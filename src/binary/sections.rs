@@ -39,6 +39,12 @@ pub(super) struct Header {
     pub link: u32,
 }
 
+impl Header {
+    pub fn is_code(&self) -> bool {
+        self.flags.contains(elf::SHF_EXECINSTR)
+    }
+}
+
 /// A file's table of sections, for callers that want more than one.
 #[derive(Debug)]
 pub struct Sections {
@@ -76,7 +82,7 @@ impl Sections {
 
     /// The name and the addresses of each section of code.
     pub fn code(&self) -> impl Iterator<Item = (&[u8], Range<LinkAddress>)> {
-        self.headers.iter().filter(|header| header.flags.contains(elf::SHF_EXECINSTR)).map(|header| {
+        self.headers.iter().filter(|header| header.is_code()).map(|header| {
             let end = header.address.saturating_add(header.size);
             (self.name(header), LinkAddress(header.address)..LinkAddress(end))
         })

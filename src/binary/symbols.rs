@@ -9,7 +9,7 @@ use object::{LittleEndian, elf};
 use super::Binary;
 use super::elf::Elf;
 use super::search::Search;
-use super::sections::{Sections, until_nul};
+use super::sections::{Header, Sections, until_nul};
 use crate::address::LinkAddress;
 
 /// A function or a variable that the binary defines.
@@ -84,12 +84,19 @@ impl Symbols {
         let header = sections.headers.iter().find(|header| header.kind == kind).context("no such table")?;
         let names = sections.headers.get(header.link as usize).context("the table has no names")?;
         let parse = if sections.wide { Self::parse::<elf::Sym64<_>> } else { Self::parse::<elf::Sym32<_>> };
-        parse(&sections.contents(elf, header)?, &sections.contents(elf, names)?)
+        parse(&sections.contents(elf, header)?, &sections.contents(elf, names)?, &sections)
     }
 
-    fn parse<S: Sym<Endian = LittleEndian>>(table: &[u8], names: &[u8]) -> anyhow::Result<Self> {
+    fn parse<S: Sym<Endian = LittleEndian>>(
+        table: &[u8],
+        names: &[u8],
+        sections: &Sections,
+    ) -> anyhow::Result<Self> {
         let entries: &[S] =
             object::pod::slice_from_all_bytes(table).ok().context("the table is cut short")?;
+        let is_code = |entry: &S| {
+            sections.headers.get(usize::from(entry.st_shndx(LittleEndian).0)).is_some_and(Header::is_code)
+        };
         let mut symbols = Self::default();
         let mut file = None;
         let mut name_bytes = 0;
@@ -99,8 +106,12 @@ impl Symbols {
             name_bytes += name.len();
             ensure!(name_bytes <= 8 * (names.len() + table.len()), "the names overlap implausibly");
             let name = (!name.is_empty()).then(|| Arc::from(String::from_utf8_lossy(name)));
+            let start = LinkAddress(entry.st_value(LittleEndian).into());
+            let size = entry.st_size(LittleEndian).into();
             let list = match entry.st_type() {
                 elf::STT_FUNC | elf::STT_GNU_IFUNC => &mut symbols.functions,
+                // Clang gives the parts of a split function a size but no type.
+                elf::STT_NOTYPE if size > 0 && is_code(entry) => &mut symbols.functions,
                 elf::STT_OBJECT => &mut symbols.variables,
                 elf::STT_FILE => {
                     file = name;
@@ -110,8 +121,8 @@ impl Symbols {
             };
             list.extend(name.map(|name| Symbol {
                 name,
-                start: LinkAddress(entry.st_value(LittleEndian).into()),
-                size: entry.st_size(LittleEndian).into(),
+                start,
+                size,
                 local: entry.is_local(),
                 file: file.clone().filter(|_| entry.is_local()),
             }));

@@ -17,7 +17,9 @@ pub fn project(path: &str) -> PathBuf {
 
 /// Runs a command to its end. A missing tool fails the test by name.
 pub fn output(command: &mut Command) -> Output {
-    command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}; scripts/setup installs the tools"))
+    command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}; scripts/setup installs the tools"))
 }
 
 /// Runs a command that must succeed, and returns its standard output followed by its standard error.
@@ -84,4 +86,31 @@ impl Drop for Running {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+/// Builds `tests/programs/shapes` in `directory` with a C++ compiler. `flags` go to each step.
+pub fn shapes(directory: &Path, compiler: &str, flags: &[&str]) -> PathBuf {
+    shapes_by_unit(directory, [(compiler, flags); 3], flags)
+}
+
+/// Like [`shapes`], with a compiler and flags for each of `main.cc`, `other.cc` and `plain.c`.
+pub fn shapes_by_unit(directory: &Path, units: [(&str, &[&str]); 3], link_flags: &[&str]) -> PathBuf {
+    std::fs::create_dir_all(directory).unwrap();
+    for ((file, language), (compiler, flags)) in
+        [("main.cc", "c++"), ("other.cc", "c++"), ("plain.c", "c")].into_iter().zip(units)
+    {
+        let source = project("tests/programs/shapes").join(file);
+        run(Command::new(compiler)
+            .args(["-O2", "-c", "-x", language])
+            .args(flags)
+            .arg(source)
+            .current_dir(directory));
+    }
+    let objects = ["main.o", "other.o", "plain.o"];
+    run(Command::new(units[0].0)
+        .args(["-O2", "-o", "shapes"])
+        .args(objects)
+        .args(link_flags)
+        .current_dir(directory));
+    directory.join("shapes")
 }
