@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::LinkAddress;
 use crate::binary::Binary;
 use crate::binary::dwarf::{DebugInfo, Function, Producer};
+use crate::binary::probes::Probes;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
 use crate::counts::{Counts, Method};
@@ -21,7 +22,7 @@ use crate::profile::hottest::{HotFunction, hottest};
 use crate::profile::model::Profile;
 use crate::profile::names::Names;
 use crate::profile::sampled::Sampled;
-use crate::profile::{advice, infer, lines};
+use crate::profile::{advice, infer, lines, probes};
 
 /// The release to write for when GCC did not build the binary. Releases 12 to 15 all accept its file.
 const USUAL_GCC: u32 = 15;
@@ -49,6 +50,9 @@ pub enum Compiler {
     Gcc(u32),
     /// Clang.
     Clang,
+    /// Clang with pseudo probes, which the rebuild needs too.
+    #[serde(rename = "clang-probes")]
+    ClangWithProbes,
     /// The Rust compiler.
     Rustc,
 }
@@ -124,8 +128,10 @@ impl Exporter {
         }
         let sampled = Sampled::new(&flow, &code, &self.symbols, &functions);
         let compilers = compilers(&sampled);
+        let probes = self.probes(&code)?.filter(|probes| probes::cover_most(&sampled, probes));
         let mut files = Files {
             sampled: &sampled,
+            probes: probes.as_ref(),
             method,
             options,
             compilers: &compilers,
@@ -159,7 +165,7 @@ impl Exporter {
         Ok(Export {
             files: written,
             advice,
-            compiler: compilers.first().copied(),
+            compiler: probes.as_ref().map(|_| Compiler::ClangWithProbes).or(compilers.first().copied()),
             dropped,
             hottest: hottest(&sampled),
         })
@@ -175,6 +181,14 @@ impl Exporter {
         ranges.dedup();
         ranges.extend(functions.iter().flat_map(|function| function.ranges.iter().cloned()));
         (functions, Code::read(&self.binary.elf, ranges))
+    }
+
+    /// The pseudo probes in `code`, if the binary or its debug file has any.
+    fn probes(&self, code: &Code) -> anyhow::Result<Option<Probes>> {
+        let files = [&self.binary].into_iter().chain(self.debug_info.as_ref().map(DebugInfo::file));
+        let holder = files.map(|file| &file.elf).find(|elf| Probes::are_in(elf));
+        let starts = code.extents().iter().map(|extent| extent.range.start);
+        holder.map(|elf| Probes::read(elf, &self.symbols, starts)).transpose()
     }
 
     fn why_empty(&self, sampled: &Sampled, dropped: &Dropped, needs_lines: bool) -> String {
@@ -209,6 +223,7 @@ fn compilers(sampled: &Sampled) -> Vec<Compiler> {
 /// Writes the files of one export.
 struct Files<'a> {
     sampled: &'a Sampled<'a>,
+    probes: Option<&'a Probes>,
     method: Method,
     options: &'a Options,
     compilers: &'a [Compiler],
@@ -241,7 +256,10 @@ impl Files<'_> {
     fn llvm(&mut self) -> Option<&Profile> {
         if self.llvm.is_none() {
             let flow_sensitive = self.sampled.symbols.named("__llvm_fs_discriminator__").is_some();
-            self.llvm = Some(self.by_line(Dialect::Llvm { flow_sensitive }));
+            self.llvm = Some(match self.probes {
+                Some(probes) => Profile { flow_sensitive, ..probes::build(self.sampled, probes) },
+                None => self.by_line(Dialect::Llvm { flow_sensitive }),
+            });
         }
         self.llvm.as_ref().filter(|profile| !profile.is_empty())
     }
@@ -275,6 +293,9 @@ pub fn flags_to_use(format: Format, compiler: Option<Compiler>, path: &Path) -> 
             format!(
                 "RUSTC_BOOTSTRAP=1 rustc -Cdebuginfo=1 -Csymbol-mangling-version=v0 -Zprofile-sample-use={path}"
             )
+        }
+        (Format::Llvm | Format::LlvmText, Some(Compiler::ClangWithProbes)) => {
+            format!("clang -fpseudo-probe-for-profiling -fprofile-sample-use={path}")
         }
         (Format::Llvm | Format::LlvmText, _) => format!("clang -fprofile-sample-use={path}"),
         (Format::Gcc, _) => format!("gcc -fauto-profile={path}"),

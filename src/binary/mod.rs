@@ -6,6 +6,7 @@ pub mod dwarf;
 pub mod elf;
 pub mod identity;
 mod inflate;
+pub mod probes;
 pub mod root;
 pub mod search;
 pub mod sections;

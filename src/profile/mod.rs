@@ -11,5 +11,6 @@ pub mod infer;
 pub mod lines;
 pub mod model;
 pub mod names;
+pub mod probes;
 pub mod sampled;
 pub mod summary;

@@ -55,6 +55,19 @@ impl Body {
         self.inlined.entry((location, name.clone())).or_default()
     }
 
+    /// Adds `count` to that of `location`, and to the total.
+    pub fn count(&mut self, location: Location, count: u64) {
+        let line = self.lines.entry(location).or_default();
+        line.count = line.count.saturating_add(count);
+        self.total = self.total.saturating_add(count);
+    }
+
+    /// Adds `count` calls of `target` at `location`.
+    pub fn call(&mut self, location: Location, target: &Name, count: u64) {
+        let calls = self.lines.entry(location).or_default().targets.entry(target.clone()).or_default();
+        *calls = calls.saturating_add(count);
+    }
+
     /// Adds the counts of another copy of the same function.
     pub fn add(&mut self, other: &Self) {
         self.total = self.total.saturating_add(other.total);

@@ -119,17 +119,7 @@ impl Names {
             Dialect::Gcc(..=15) => before_dot(name),
             Dialect::Gcc(_) | Dialect::Llvm { .. } => origin(name),
         };
-        // The name comes from a file that we do not trust, and LLVM's text format has no escapes.
-        let misread = |name: &str| {
-            name.is_empty() || name.starts_with(|c: char| c.is_ascii_digit() || " #[!".contains(c))
-        };
-        match short {
-            _ if misread(short) || short.contains(char::is_control) => {
-                format!("_{}", short.replace(char::is_control, "_")).into()
-            }
-            _ if short.len() == name.len() => name.clone(),
-            _ => short.into(),
-        }
+        writable(name, short)
     }
 
     /// GCC's C++ functions of internal linkage, and Clang's under `-gline-tables-only`, have their
@@ -169,6 +159,24 @@ impl Names {
             .collect();
         files.retain(|name, files| files.len() > 1 || twins.contains(&**name));
         self.shared = files;
+    }
+}
+
+/// The name under which LLVM knows the function that has the symbol `name`.
+pub fn for_llvm(name: &Name) -> Name {
+    writable(name, origin(name))
+}
+
+/// `short`, which is the start of `name`, in a form that every format can hold.
+fn writable(name: &Name, short: &str) -> Name {
+    // The name comes from a file that we do not trust, and LLVM's text format has no escapes.
+    let misread = short.is_empty() || short.starts_with(|c: char| c.is_ascii_digit() || " #[!".contains(c));
+    match short {
+        _ if misread || short.contains(char::is_control) => {
+            format!("_{}", short.replace(char::is_control, "_")).into()
+        }
+        _ if short.len() == name.len() => name.clone(),
+        _ => short.into(),
     }
 }
 
