@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{bail, ensure};
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::address::LinkAddress;
@@ -176,9 +177,13 @@ impl Exporter {
         addresses.sort_unstable();
         addresses.dedup();
         let functions = self.debug_info.as_mut().map(|info| info.functions(&addresses)).unwrap_or_default();
-        let symbols = addresses.iter().filter_map(|&address| self.symbols.containing(address));
-        let mut ranges: Vec<_> = symbols.map(|symbol| symbol.start..symbol.end()).collect();
-        ranges.dedup();
+        let mut symbols: Vec<_> = addresses.iter().filter_map(|&at| self.symbols.containing(at)).collect();
+        symbols.dedup_by_key(|symbol| symbol.start);
+        // A cold part may not have run, but its jumps back into its function start blocks there.
+        let names: HashSet<_> = symbols.iter().map(|symbol| &*symbol.name).collect();
+        let is_cold_part = |name: &str| name.strip_suffix(".cold").is_some_and(|hot| names.contains(hot));
+        symbols.extend(self.symbols.iter().filter(|symbol| is_cold_part(&symbol.name)));
+        let mut ranges: Vec<_> = symbols.iter().map(|symbol| symbol.start..symbol.end()).collect();
         ranges.extend(functions.iter().flat_map(|function| function.ranges.iter().cloned()));
         (functions, Code::read(&self.binary.elf, ranges))
     }

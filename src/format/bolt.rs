@@ -6,53 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::address::LinkAddress;
-use crate::binary::decode::{Instruction, Kind};
+use crate::binary::decode::Kind;
 use crate::binary::symbols::Symbols;
 use crate::profile::code::Extent;
+use crate::profile::flow::Transfer;
 use crate::profile::sampled::Sampled;
 
 /// The file's bytes, for a flow that was counted from branches.
 pub fn write_branches(sampled: &Sampled) -> Vec<u8> {
-    let mut edges = BTreeMap::<(Option<LinkAddress>, LinkAddress), u64>::new();
-    let mut add = |from, to, count: u64| {
-        let sum = edges.entry((from, to)).or_default();
-        *sum = sum.saturating_add(count);
-    };
-    let mut leaders = static_leaders(sampled);
-    for transfer in &sampled.flow.transfers {
-        let source = transfer.from.and_then(|from| sampled.code.instruction(from));
-        let is_entry = !sampled.symbols.starting_at(transfer.to).is_empty();
-        if source.map_or(is_entry, |source| source.kind != Kind::Return) {
-            add(transfer.from, transfer.to, transfer.count);
-            leaders.insert(transfer.to);
-        }
-    }
-    for range in &sampled.flow.ranges {
-        let Some(extent) = sampled.code.extent(range.first) else { continue };
-        let (Some(first), Some(last)) = (extent.index(range.first), extent.index(range.last)) else {
-            continue;
-        };
-        for index in (first + 1..=last).filter(|&index| leaders.contains(&extent.instructions[index].address))
-        {
-            if let Some(from) = last_real(&extent.instructions[..index], &leaders) {
-                add(Some(from), extent.instructions[index].address, range.count);
-            }
-        }
-    }
-    // No range spans a call, so the edge from a call to the block after it has the count of the call.
-    for pair in sampled.code.extents().iter().flat_map(|extent| extent.instructions.windows(2)) {
-        if pair[0].kind.is_call() && leaders.contains(&pair[1].address) {
-            let calls = sampled.coverage.count(pair[0].address);
-            add(Some(pair[0].address), pair[1].address, calls.min(sampled.coverage.count(pair[1].address)));
-        }
-    }
-
     let places = Places::new(sampled.symbols);
     let mut text = String::new();
-    for ((from, to), count) in edges.into_iter().filter(|(_, count)| *count > 0) {
+    for ((from, to), count) in edges(sampled) {
         if let Some(to) = places.of(to) {
             let from = from.and_then(|from| places.of(from));
             _ = writeln!(text, "{} {to} 0 {count}", from.as_deref().unwrap_or("0 [unknown] 0"));
@@ -61,11 +28,62 @@ pub fn write_branches(sampled: &Sampled) -> Vec<u8> {
     text.into_bytes()
 }
 
+fn edges(sampled: &Sampled) -> BTreeMap<(Option<LinkAddress>, LinkAddress), u64> {
+    let Sampled { flow, code, .. } = sampled;
+    let source = |transfer: &Transfer| Some(code.instruction(transfer.from?)?.kind);
+    let mut leaders = static_leaders(sampled);
+    let from_tables = flow.transfers.iter().filter(|transfer| {
+        let holder = transfer.from.and_then(|from| code.extent(from));
+        source(transfer) == Some(Kind::IndirectJump)
+            && holder.is_some_and(|one| one.range.contains(&transfer.to))
+    });
+    leaders.extend(from_tables.map(|transfer| transfer.to));
+
+    let mut edges = BTreeMap::new();
+    let mut add = |from, to, count: u64| {
+        let sum: &mut u64 = edges.entry((from, to)).or_default();
+        *sum = sum.saturating_add(count);
+    };
+    for transfer in &flow.transfers {
+        let returns = source(transfer) == Some(Kind::Return);
+        if !returns {
+            add(transfer.from, transfer.to, transfer.count);
+        }
+        // No range spans a call, so only returns show the edge from a call to the block after it.
+        if (returns || transfer.from.is_none()) && leaders.contains(&transfer.to) {
+            let call = code
+                .extent(transfer.to)
+                .and_then(|extent| extent.instructions[..extent.index(transfer.to)?].last());
+            if let Some(call) = call.filter(|call| call.kind.is_call()) {
+                add(Some(call.address), transfer.to, transfer.count);
+            }
+        }
+    }
+    for range in &flow.ranges {
+        let covered = code.extent(range.first).and_then(|extent| {
+            extent.instructions.get(extent.index(range.first)?..=extent.index(range.last)?)
+        });
+        for pair in covered.unwrap_or_default().windows(2) {
+            if leaders.contains(&pair[1].address) {
+                add(Some(pair[0].address), pair[1].address, range.count);
+            }
+        }
+    }
+    // A range that runs through an indirect jump is either a lost record or a jump to the next instruction.
+    edges.retain(|&(from, to), count| match from.and_then(|from| code.instruction(from)) {
+        Some(jump) if jump.kind == Kind::IndirectJump && jump.end() == to => {
+            *count >= (sampled.coverage.count(jump.address) / 100).max(10)
+        }
+        _ => true,
+    });
+    edges
+}
+
 /// The file's bytes, for a flow that was estimated from plain samples: one count for each block.
 pub fn write_samples(sampled: &Sampled) -> Vec<u8> {
     let places = Places::new(sampled.symbols);
     let mut text = String::new();
-    for leader in static_leaders(sampled) {
+    for leader in BTreeSet::from_iter(static_leaders(sampled)) {
         let count = sampled.coverage.count(leader);
         if let Some(place) = places.of(leader).filter(|_| count > 0) {
             _ = writeln!(text, "{place} {count}");
@@ -74,33 +92,20 @@ pub fn write_samples(sampled: &Sampled) -> Vec<u8> {
     if text.is_empty() { Vec::new() } else { format!("no_lbr\n{text}").into_bytes() }
 }
 
-/// Where blocks start, but for the targets of indirect jumps.
-fn static_leaders(sampled: &Sampled) -> BTreeSet<LinkAddress> {
-    let mut leaders = Vec::new();
+/// Where BOLT starts blocks, but for the targets of indirect jumps.
+fn static_leaders(sampled: &Sampled) -> HashSet<LinkAddress> {
+    let mut leaders = HashSet::default();
     for Extent { range, instructions } in sampled.code.extents() {
-        leaders.push(range.start);
-        let mut block_ended = false;
-        for instruction in instructions {
-            // Padding after a jump belongs to no block.
-            if block_ended && instruction.kind != Kind::Padding {
-                leaders.push(instruction.address);
-            }
-            block_ended = match instruction.kind {
-                Kind::Padding => block_ended,
-                Kind::Plain | Kind::Call | Kind::IndirectCall => false,
-                _ => true,
-            };
-            leaders.extend(instruction.target.filter(|_| instruction.kind != Kind::Call));
-        }
+        leaders.insert(range.start);
+        leaders.extend(instructions.iter().filter(|one| !one.kind.is_call()).filter_map(|one| one.target));
+        let after_branches = instructions.windows(2).filter(|pair| match (pair[0].kind, pair[1].kind) {
+            // A conditional jump and the jump after it end one block together.
+            (Kind::ConditionalJump, Kind::Jump) => !pair[1].target.is_some_and(|to| range.contains(&to)),
+            (kind, _) => !matches!(kind, Kind::Plain | Kind::Padding) && !kind.is_call(),
+        });
+        leaders.extend(after_branches.map(|pair| pair[1].address));
     }
-    leaders.into_iter().collect()
-}
-
-/// The last of `instructions` that is no padding, unless a block starts after it.
-fn last_real(instructions: &[Instruction], leaders: &BTreeSet<LinkAddress>) -> Option<LinkAddress> {
-    let last =
-        instructions.iter().rfind(|one| one.kind != Kind::Padding || leaders.contains(&one.address))?;
-    Some(last.address)
+    leaders
 }
 
 /// Writes addresses as BOLT's locations.

@@ -12,7 +12,7 @@ pub fn write(sampled: &Sampled) -> Vec<u8> {
         .filter_map(|extent| {
             let symbol = sampled.symbols.containing(extent.range.start)?;
             let weight = sampled.coverage.weight(std::slice::from_ref(&extent.range));
-            Some((weight as f64 / symbol.size as f64, &*symbol.name))
+            (weight > 0).then_some((weight as f64 / symbol.size as f64, &*symbol.name))
         })
         .collect();
     functions.sort_by(|a, b| b.0.total_cmp(&a.0));

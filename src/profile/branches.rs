@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::code::Code;
 use super::flow::{Flow, Range, Transfer};
 use crate::address::{FileOffset, LinkAddress};
-use crate::binary::decode::Kind;
+use crate::binary::decode::{Instruction, Kind};
 use crate::counts::{Run, Weight};
 
 /// How many branch records were used, and how many were left out, by reason.
@@ -92,8 +92,13 @@ fn is_straight(code: &Code, first: LinkAddress, last: LinkAddress) -> bool {
         return false;
     };
     let Some(start) = extent.index(first) else { return extent.instructions.is_empty() };
-    let stop =
-        extent.instructions[start..].iter().find(|one| one.address >= last || !one.kind.falls_through());
+    // A jump that lands on the next instruction is invisible to tools that only watch addresses.
+    let passes = |one: &Instruction| match one.kind {
+        Kind::IndirectJump => true,
+        Kind::Jump => one.target == Some(one.end()),
+        kind => kind.falls_through(),
+    };
+    let stop = extent.instructions[start..].iter().find(|one| one.address >= last || !passes(one));
     stop.is_some_and(|one| one.address == last)
 }
 
