@@ -2,18 +2,25 @@
 //!
 //! Within one compiled function a location takes the largest count of its instructions. Compiled functions
 //! of one name are clones or copies, and their counts add up.
+//!
+//! GCC splits a function into a cheap test and a `.part` with the rest, and may inline either. The next build
+//! reads the profile before it splits anything, so the two are put back together here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
 use super::dialect::{Dialect, Site};
 use super::flow::Transfer;
-use super::model::{Body, Line, Location, Name, Profile};
+use super::model::{self, Body, Line, Location, Name, Profile};
 use super::names::Names;
 use super::sampled::Sampled;
+use crate::address::LinkAddress;
 use crate::binary::decode::Kind;
 use crate::binary::dwarf::{Function, Producer, Row, Scope};
+
+/// Deeper inlining is folded into its caller, so that a damaged file cannot overflow a writer's stack.
+const DEEPEST: usize = 256;
 
 /// The line-based profile of `sampled`.
 pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
@@ -26,45 +33,54 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
     let mut calls = vec![Vec::new(); sampled.functions.len()];
     for transfer in &sampled.flow.transfers {
         let Some(callee) = sampled.entered_at(transfer.to) else { continue };
-        let caller = transfer.from.and_then(|from| sampled.function_at(from));
-        let callee_function = &sampled.functions[callee];
-        if caller
-            .is_some_and(|caller| continues(sampled, transfer, &sampled.functions[caller], callee_function))
-        {
-            continue;
-        }
         heads[callee] = heads[callee].saturating_add(transfer.count);
-        if let Some(caller) = caller {
-            calls[caller].push((transfer, names.of(callee_function.declaration())));
+        if let Some(caller) = transfer.from.and_then(|from| sampled.function_at(from)) {
+            calls[caller].push((transfer, &*sampled.functions[callee]));
         }
     }
-    for ((function, head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
-        let mut builder = Builder::new(function, dialect, names);
-        builder.count_rows(sampled);
-        builder.add_calls(sampled, calls);
-        let body = builder.finish();
-        if body.total > 0 || head > 0 {
-            let record = profile.function(&names.top_level(function.declaration()));
-            record.head = record.head.saturating_add(head);
-            if record.body.total == 0 && record.body.lines.is_empty() {
-                record.body = body;
-            } else {
-                record.body.add(&body);
-            }
+    for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
+        let mut builder = Builder::new(sampled, function, dialect, names);
+        builder.count_rows();
+        builder.add_calls(calls);
+        let body = builder.finish(&mut profile);
+        let entered = sampled.coverage.count(function.entry);
+        if is_part(sampled, function) {
+            head = 0;
+        } else if matches!(dialect, Dialect::Gcc(_)) && entered > 0 {
+            // A stack has one branch more than it has ranges, and GCC wants the head to fit the first block.
+            head = entered;
         }
+        if body.total > 0 || head > 0 {
+            add_record(&mut profile, &names.top_level(function.declaration()), head, body);
+        }
+    }
+    if matches!(dialect, Dialect::Gcc(_)) {
+        // GCC 12 scales a function by its head count, and zero would erase a loop that was entered unseen.
+        profile.functions.values_mut().for_each(|function| function.head = function.head.max(1));
     }
     profile
 }
 
-/// Whether `transfer` goes on with one call of a function: into the part that GCC split off it.
-fn continues(sampled: &Sampled, transfer: &Transfer, caller: &Function, callee: &Function) -> bool {
-    let is_part = |function: &Function| {
-        sampled.symbols.containing(function.entry).is_some_and(|symbol| symbol.name.contains(".part."))
-    };
-    transfer.from.is_some()
-        && caller.declaration() == callee.declaration()
-        && is_part(callee)
-        && !is_part(caller)
+fn add_record(profile: &mut Profile, name: &Name, head: u64, body: Body) {
+    let record = profile.function(name);
+    if *record == model::Function::default() {
+        record.body = body;
+    } else {
+        record.body.add(&body);
+    }
+    record.head = record.head.saturating_add(head);
+}
+
+fn is_part(sampled: &Sampled, function: &Function) -> bool {
+    matches!(function.producer, Producer::Gcc(_))
+        && sampled.symbols.containing(function.entry).is_some_and(|symbol| symbol.name.contains(".part."))
+}
+
+/// DWARF shows a part that was inlined back as the function calling itself from its first line.
+fn is_inlined_part(function: &Function, outer: &Scope, inner: &Scope) -> bool {
+    matches!(function.producer, Producer::Gcc(_))
+        && inner.call.line == outer.declaration.line
+        && inner.declaration == outer.declaration
 }
 
 /// A body in the making. Several scopes can share one.
@@ -72,36 +88,42 @@ fn continues(sampled: &Sampled, transfer: &Transfer, caller: &Function, callee: 
 struct Node {
     /// The index of the node that it is inlined into, with the place and the name.
     call: Option<(usize, Location, Name)>,
+    /// If only the test was inlined here, and the rest called: the name of the function's own record.
+    split: Option<Name>,
     total: u64,
     /// The largest count by location and copy.
     counts: BTreeMap<(Location, u32), u64>,
-    targets: BTreeMap<Location, Targets>,
+    calls: BTreeMap<Location, Vec<Call>>,
+    /// Where it has an indirect call, whether or not that ran. Only for GCC.
+    indirect: BTreeSet<Location>,
 }
 
-/// The calls made at one location: whether indirectly, to whom, and how often.
-type Targets = Vec<(bool, Name, u64)>;
+struct Call {
+    callee: Name,
+    count: u64,
+    indirect: bool,
+}
 
 /// Builds the body of one compiled function.
 struct Builder<'a> {
+    sampled: &'a Sampled<'a>,
     function: &'a Function,
     dialect: Dialect,
+    names: &'a Names,
     /// Callers come before their callees.
     nodes: Vec<Node>,
     /// The node of each scope.
     node_of: Vec<usize>,
 }
 
-/// Deeper inlining is folded into its caller, so that a damaged file cannot overflow a writer's stack.
-const DEEPEST: usize = 256;
-
 impl<'a> Builder<'a> {
-    fn new(function: &'a Function, dialect: Dialect, names: &Names) -> Self {
+    fn new(sampled: &'a Sampled, function: &'a Function, dialect: Dialect, names: &'a Names) -> Self {
         let (mut nodes, mut node_of, mut depths) = (vec![Node::default()], vec![0], vec![0]);
         let mut known = HashMap::default();
         for scope in &function.scopes[1..] {
             let parent = scope.parent.unwrap_or(0) as usize;
             let (caller, outer) = (node_of[parent], &function.scopes[parent]);
-            if is_rejoined_part(function, outer, scope) || depths[caller] == DEEPEST {
+            if is_inlined_part(function, outer, scope) || depths[caller] == DEEPEST {
                 node_of.push(caller);
                 continue;
             }
@@ -113,7 +135,7 @@ impl<'a> Builder<'a> {
                 nodes.len() - 1
             }));
         }
-        Self { function, dialect, nodes, node_of }
+        Self { sampled, function, dialect, names, nodes, node_of }
     }
 
     fn site(&mut self, row: &Row) -> (&mut Node, Site) {
@@ -121,10 +143,10 @@ impl<'a> Builder<'a> {
         (&mut self.nodes[self.node_of[row.scope as usize]], site)
     }
 
-    fn count_rows(&mut self, sampled: &Sampled) {
+    fn count_rows(&mut self) {
         let keeps_line_zero = matches!(self.dialect, Dialect::Llvm { .. });
         for row in &self.function.rows {
-            let Some(heat) = sampled.coverage.heat(row.start..row.end) else { continue };
+            let Some(heat) = self.sampled.coverage.heat(row.start..row.end) else { continue };
             let (node, site) = self.site(row);
             node.total = node.total.saturating_add(heat.weight);
             if row.position.line != 0 || keeps_line_zero {
@@ -134,67 +156,80 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn add_calls(&mut self, sampled: &Sampled, calls: Vec<(&Transfer, Name)>) {
+    fn add_calls(&mut self, calls: Vec<(&Transfer, &Function)>) {
+        let Self { sampled, function, names, .. } = *self;
+        let is_indirect = |kind| matches!(kind, Kind::IndirectCall | Kind::IndirectJump);
+        let row_of = |from: Option<LinkAddress>| Some((from?, function.row_at(from?)?));
         for (transfer, callee) in calls {
-            let Some((from, row)) = transfer.from.and_then(|from| Some((from, self.function.row_at(from)?)))
-            else {
-                continue;
-            };
-            let kind = sampled.code.instruction(from).map(|instruction| instruction.kind);
-            let indirect = matches!(kind, Some(Kind::IndirectCall | Kind::IndirectJump));
+            let Some((from, row)) = row_of(transfer.from) else { continue };
             let (node, site) = self.site(row);
-            node.targets.entry(site.location).or_default().push((indirect, callee, transfer.count));
+            let declaration = callee.declaration();
+            if *function.scopes[row.scope as usize].declaration == *declaration && is_part(sampled, callee) {
+                node.split = Some(names.top_level(declaration));
+                continue;
+            }
+            let indirect = sampled.code.instruction(from).is_none_or(|call| is_indirect(call.kind));
+            let call = Call { callee: names.of(declaration), count: transfer.count, indirect };
+            node.calls.entry(site.location).or_default().push(call);
+        }
+        if matches!(self.dialect, Dialect::Gcc(_)) {
+            let extents = function.ranges.iter().filter_map(|range| sampled.code.extent(range.start));
+            let calls = extents.flat_map(|extent| &extent.instructions).filter(|one| is_indirect(one.kind));
+            for row in calls.filter_map(|call| function.row_at(call.address)) {
+                let (node, site) = self.site(row);
+                node.indirect.insert(site.location);
+            }
         }
     }
 
-    fn finish(self) -> Body {
+    /// The function's body. Inlined tests of split functions go to their own records in `profile`.
+    fn finish(self, profile: &mut Profile) -> Body {
         let mut bodies = vec![Body::default(); self.nodes.len()];
         for (index, node) in self.nodes.into_iter().enumerate().rev() {
             let mut body = std::mem::take(&mut bodies[index]);
             body.total = body.total.saturating_add(node.total);
-            for ((location, _), count) in node.counts {
-                let line = body.lines.entry(location).or_default();
-                line.count = line.count.saturating_add(count);
+            for copies in Vec::from_iter(node.counts).chunk_by(|a, b| a.0.0 == b.0.0) {
+                let line = body.lines.entry(copies[0].0.0).or_default();
+                line.count =
+                    copies.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count)).max(line.count);
             }
-            for (location, targets) in node.targets {
-                set_targets(body.lines.entry(location).or_default(), targets, self.dialect, index == 0);
+            for (location, mut calls) in node.calls {
+                let line = body.lines.entry(location).or_default();
+                match self.dialect {
+                    Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains(&location)),
+                    // As llvm-profgen does.
+                    Dialect::Llvm { .. } if index == 0 => line.count = line.count.max(sum(&calls)),
+                    Dialect::Llvm { .. } => {}
+                }
+                calls.into_iter().for_each(|call| line.add_target(call.callee, call.count));
             }
             let Some((caller, location, name)) = node.call else { return body };
-            if body.lines.is_empty() && body.inlined.is_empty() {
-                continue;
-            }
-            bodies[caller].total = bodies[caller].total.saturating_add(body.total);
-            match bodies[caller].inlined.get_mut(&(location, name.clone())) {
-                Some(other_copy) => other_copy.add(&body),
-                None => _ = bodies[caller].inlined.insert((location, name), body),
+            let caller = &mut bodies[caller];
+            if let Some(record) = node.split {
+                let head = body.lines.values().map(|line| line.count).max().unwrap_or(0);
+                let call = caller.lines.entry(location).or_default();
+                call.count = call.count.max(head);
+                add_record(profile, &record, head, body);
+            } else if !body.lines.is_empty() || !body.inlined.is_empty() {
+                caller.total = caller.total.saturating_add(body.total);
+                match caller.inlined.get_mut(&(location, name.clone())) {
+                    Some(other_copy) => other_copy.add(&body),
+                    None => _ = caller.inlined.insert((location, name), body),
+                }
             }
         }
         Body::default()
     }
 }
 
-/// GCC splits a function in two and often inlines the second part back. DWARF shows that as the function
-/// calling itself from its first line, but the next build reads the profile before it splits anything.
-fn is_rejoined_part(function: &Function, outer: &Scope, inner: &Scope) -> bool {
-    matches!(function.producer, Producer::Gcc(_))
-        && inner.call.line == outer.declaration.line
-        && inner.declaration == outer.declaration
+fn sum(calls: &[Call]) -> u64 {
+    calls.iter().fold(0, |sum, call| sum.saturating_add(call.count))
 }
 
-fn set_targets(line: &mut Line, mut targets: Targets, dialect: Dialect, top_level: bool) {
-    let calls = targets.iter().fold(0u64, |sum, (.., count)| sum.saturating_add(*count));
-    match dialect {
-        // As llvm-profgen does.
-        Dialect::Llvm { .. } if top_level => line.count = line.count.max(calls),
-        // GCC weighs an indirect target against all that are listed. With more calls than executions, the
-        // direct ones are other calls on the line, rather than targets that an earlier build promoted.
-        Dialect::Gcc(_) if calls / 5 * 4 > line.count && targets.iter().any(|(indirect, ..)| *indirect) => {
-            targets.retain(|(indirect, ..)| *indirect);
-        }
-        _ => {}
-    }
-    for (_, callee, count) in targets {
-        let sum = line.targets.entry(callee).or_default();
-        *sum = sum.saturating_add(count);
+/// GCC uses targets only to promote an indirect call, and weighs one against all that are listed. A direct
+/// call beside an indirect one is a target that the last build promoted, unless the line makes both calls.
+fn keep_promotable(calls: &mut Vec<Call>, line: &Line, has_indirect_call: bool) {
+    if !has_indirect_call || sum(calls) / 5 * 4 > line.count {
+        calls.retain(|call| call.indirect);
     }
 }

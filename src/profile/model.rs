@@ -27,6 +27,14 @@ pub struct Line {
     pub targets: BTreeMap<Name, u64>,
 }
 
+impl Line {
+    /// Counts `count` more calls of `target`.
+    pub fn add_target(&mut self, target: Name, count: u64) {
+        let calls = self.targets.entry(target).or_default();
+        *calls = calls.saturating_add(count);
+    }
+}
+
 /// The counts of a function, or of one inlined copy of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Body {
@@ -76,8 +84,7 @@ impl Body {
             let sum = self.lines.entry(*location).or_default();
             sum.count = sum.count.saturating_add(line.count);
             for (target, count) in &line.targets {
-                let calls = sum.targets.entry(target.clone()).or_default();
-                *calls = calls.saturating_add(*count);
+                sum.add_target(target.clone(), *count);
             }
         }
         for ((location, name), callee) in &other.inlined {

@@ -142,19 +142,26 @@ impl Names {
 
     fn find_shared(&mut self, sampled: &Sampled) {
         let mut files = BTreeMap::<Name, BTreeSet<PathBuf>>::new();
-        let mut units = HashMap::<Name, &Name>::default();
+        let mut own = HashMap::<Name, &Symbol>::default();
         for (function, _) in sampled.weighed() {
             let (name, file) = (self.stock(function.declaration()), file_of(function.declaration()));
             // Copies of a header's function are one function, so only a unit's own can have an unsampled twin.
-            let unit = sampled.symbols.containing(function.entry).and_then(|symbol| symbol.file.as_ref());
-            if let Some(unit) = unit.filter(|unit| Path::new(&***unit).file_name() == file.file_name()) {
-                units.insert(name.clone(), unit);
+            let in_unit = |unit: &str| Path::new(unit).file_name() == file.file_name();
+            let symbol = sampled.symbols.containing(function.entry);
+            if let Some(symbol) = symbol.filter(|one| !one.local || one.file.as_deref().is_some_and(in_unit))
+            {
+                own.insert(name.clone(), symbol);
             }
             files.entry(name).or_default().insert(file);
         }
+        // A clone of a global function is local, and no twin of it.
+        let are_twins = |a: &Symbol, b: &Symbol| match (&a.file, &b.file) {
+            (Some(one), Some(other)) if one != other => true,
+            _ => a.name == b.name && a.start != b.start && (a.local || b.local),
+        };
         let twins: BTreeSet<&str> = (sampled.symbols.iter())
             .map(|symbol| (origin(&symbol.name), symbol))
-            .filter(|(name, symbol)| units.get(*name).is_some_and(|&unit| symbol.file.as_ref() != Some(unit)))
+            .filter(|(name, symbol)| own.get(*name).is_some_and(|own| are_twins(own, symbol)))
             .map(|(name, _)| name)
             .collect();
         files.retain(|name, files| files.len() > 1 || twins.contains(&**name));
