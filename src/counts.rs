@@ -86,6 +86,25 @@ pub struct Call {
 /// The call instructions that lead to a function, outermost first, back to where the binary was entered.
 pub type Context = Box<[FileOffset]>;
 
+/// Removes every immediate repeat of a sequence of calls, shortest first, as llvm-profgen does. Recursion
+/// would otherwise make a context of each depth.
+pub fn fold_recursion<T: Copy + PartialEq>(calls: &mut Vec<T>) {
+    let mut period = 1;
+    while 2 * period <= calls.len() {
+        let (mut kept, mut repeated) = (period, 0);
+        for index in period..calls.len() {
+            calls[kept] = calls[index];
+            repeated = if calls[kept] == calls[kept - period] { repeated + 1 } else { 0 };
+            kept += 1;
+            if repeated == period {
+                (kept, repeated) = (kept - period, 0);
+            }
+        }
+        calls.truncate(kept);
+        period += 1;
+    }
+}
+
 /// Everything counted for one binary, event and [`Method`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Counts {

@@ -5,16 +5,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{bail, ensure};
+use foldhash::HashMap;
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::address::LinkAddress;
 use crate::binary::Binary;
 use crate::binary::dwarf::{DebugInfo, Function, Producer};
+use crate::binary::elf::Elf;
 use crate::binary::probes::Probes;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
-use crate::counts::{Counts, Method};
+use crate::counts::{Counts, Method, Run, Weight};
 use crate::format::{Format, bolt, gcov, llvm_binary, llvm_text, order};
 use crate::profile::branches::{self, Dropped};
 use crate::profile::code::Code;
@@ -23,7 +25,7 @@ use crate::profile::hottest::{HotFunction, hottest};
 use crate::profile::model::Profile;
 use crate::profile::names::Names;
 use crate::profile::sampled::Sampled;
-use crate::profile::{advice, infer, lines, probes};
+use crate::profile::{advice, context, infer, lines, probes};
 
 /// The release to write for when GCC did not build the binary. Releases 12 to 15 all accept its file.
 const USUAL_GCC: u32 = 15;
@@ -124,7 +126,8 @@ impl Exporter {
             (functions, code) = self.read(flow.ranges.iter().map(|range| range.first).chain(ends).collect());
         } else {
             let ends = counts.runs.keys().flat_map(|run| [run.from, run.to]);
-            (functions, code) = self.read(ends.filter_map(link).collect());
+            let callers = counts.contexts.keys().filter(|_| options.context_sensitive).flatten().copied();
+            (functions, code) = self.read(ends.chain(callers).filter_map(link).collect());
             (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
         }
         let sampled = Sampled::new(&flow, &code, &self.symbols, &functions);
@@ -133,6 +136,8 @@ impl Exporter {
         let mut files = Files {
             sampled: &sampled,
             probes: probes.as_ref(),
+            counts,
+            elf: &binary.elf,
             method,
             options,
             compilers: &compilers,
@@ -229,6 +234,8 @@ fn compilers(sampled: &Sampled) -> Vec<Compiler> {
 struct Files<'a> {
     sampled: &'a Sampled<'a>,
     probes: Option<&'a Probes>,
+    counts: &'a Counts,
+    elf: &'a Elf,
     method: Method,
     options: &'a Options,
     compilers: &'a [Compiler],
@@ -261,12 +268,29 @@ impl Files<'_> {
     fn llvm(&mut self) -> Option<&Profile> {
         if self.llvm.is_none() {
             let flow_sensitive = self.sampled.symbols.named("__llvm_fs_discriminator__").is_some();
+            let by_context = self.options.context_sensitive && self.has_contexts();
             self.llvm = Some(match self.probes {
+                probes if by_context => {
+                    context::build(self.sampled, self.counts, self.elf, probes, flow_sensitive)
+                }
                 Some(probes) => Profile { flow_sensitive, ..probes::build(self.sampled, probes) },
                 None => self.by_line(Dialect::Llvm { flow_sensitive }),
             });
         }
         self.llvm.as_ref().filter(|profile| !profile.is_empty())
+    }
+
+    /// Whether nearly all branches were counted by context too. A sum of runs may have some that were not.
+    fn has_contexts(&mut self) -> bool {
+        let weight = |runs: &HashMap<Run, Weight>| -> f64 {
+            runs.iter().filter(|(run, _)| run.end.inside().is_some()).map(|(_, weight)| weight.total()).sum()
+        };
+        let by_context: f64 = self.counts.contexts.values().map(weight).sum();
+        let enough = by_context > (1.0 - NOTABLE_SHARE) * weight(&self.counts.runs);
+        if !enough {
+            self.advice.push("its profile is not context-sensitive, as that takes branch records or traces; record all of it with --context-sensitive and one of those".into());
+        }
+        enough
     }
 
     fn by_line(&mut self, dialect: Dialect) -> Profile {

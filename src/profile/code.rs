@@ -60,6 +60,12 @@ impl Code {
         self.extents.get(index).filter(|extent| extent.range.start <= address)
     }
 
+    /// The instruction that has a byte at `address`.
+    pub fn instruction_holding(&self, address: LinkAddress) -> Option<&Instruction> {
+        let instructions = &self.extent(address)?.instructions;
+        instructions.get(instructions.partition_point(|instruction| instruction.end() <= address))
+    }
+
     /// The instruction that starts at `address`.
     pub fn instruction(&self, address: LinkAddress) -> Option<&Instruction> {
         let extent = self.extent(address)?;

@@ -3,6 +3,7 @@
 pub mod advice;
 pub mod branches;
 pub mod code;
+pub mod context;
 pub mod coverage;
 pub mod dialect;
 pub mod flow;

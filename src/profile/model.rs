@@ -76,6 +76,14 @@ impl Body {
         *calls = calls.saturating_add(count);
     }
 
+    /// Makes sure that no location of its own ran less often than it called.
+    pub fn raise_lines_to_their_calls(&mut self) {
+        for line in self.lines.values_mut() {
+            line.count =
+                line.count.max(line.targets.values().fold(0, |sum, calls| calls.saturating_add(sum)));
+        }
+    }
+
     /// Adds the counts of another copy of the same function.
     pub fn add(&mut self, other: &Self) {
         self.total = self.total.saturating_add(other.total);

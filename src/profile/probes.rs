@@ -63,10 +63,7 @@ pub fn build(sampled: &Sampled, probes: &Probes) -> Profile {
     for function in profile.functions.values_mut() {
         let entries = function.body.lines.iter().filter(|(location, _)| location.offset == ENTRY);
         function.head = entries.fold(0, |sum, (_, line)| line.count.saturating_add(sum));
-        for line in function.body.lines.values_mut() {
-            line.count =
-                line.count.max(line.targets.values().fold(0, |sum, calls| calls.saturating_add(sum)));
-        }
+        function.body.raise_lines_to_their_calls();
     }
     profile
 }

@@ -56,7 +56,8 @@ pub struct Binaries {
 
 impl Binaries {
     /// Numbers the place's module if it is new.
-    pub fn code(&mut self, place: &Place) -> Code {
+    pub fn code(&mut self, place: Option<Place>) -> Code {
+        let Some(place) = place else { return Code::UNKNOWN };
         let module = *self.numbers.entry(Arc::as_ptr(&place.module).addr()).or_insert_with(|| {
             self.last_number = self.last_number.wrapping_add(1).max(1);
             let (id, module) = (place.module.id.clone(), Arc::downgrade(&place.module));
@@ -66,9 +67,14 @@ impl Binaries {
         Code { module, offset: place.offset }
     }
 
+    /// The identity of the module numbered `module`.
+    pub fn id(&self, module: u32) -> Option<&BinaryId> {
+        self.entries.get(&module).map(|entry| &entry.id)
+    }
+
     /// The frame of a call tree for `code`.
     pub fn frame(&self, code: Code, mark: Mark) -> Frame<'_> {
-        Frame { place: self.entries.get(&code.module).map(|entry| (&entry.id, code.offset)), mark }
+        Frame { place: self.id(code.module).map(|id| (id, code.offset)), mark }
     }
 
     /// The tables of the module that holds `code`, read at first use. `None` if it has no file.

@@ -244,3 +244,150 @@ impl Joiner {
         [history.latest].into_iter().chain(ended).find(|spell| spell.covers(moment))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Frames in hex, innermost first: `ip`, whose sp is the same, or `ip/sp`, or `ip/sp/site`.
+    fn chain(text: &str) -> Vec<Activation> {
+        let frame = |word: &str| {
+            let parts: Vec<_> = word.split('/').map(|part| u64::from_str_radix(part, 16).unwrap()).collect();
+            let part = |index| *parts.get(index).unwrap_or(&parts[0]);
+            Activation { function: parts[0], sp: part(1), site: Code::from_bits(part(2)) }
+        };
+        text.split_whitespace().map(frame).collect()
+    }
+
+    /// A chain's copy starts just below its innermost frame's end.
+    fn learn(joiner: &mut Joiner, thread: u64, chain: &[Activation]) -> Moment {
+        joiner.learn(thread, chain, (chain[0].sp - 1, chain[chain.len() - 1].sp))
+    }
+
+    /// The sites of the extended chain, with `?` after those that are only a function.
+    fn extend(joiner: &mut Joiner, thread: u64, moment: Moment, mut chain: Vec<Activation>) -> String {
+        let mut sites: Vec<_> = chain.iter().map(|frame| format!("{:x}", frame.site.to_bits())).collect();
+        joiner.prepare();
+        joiner.extend(thread, moment, &mut chain, |site, mark| {
+            sites.push(format!("{:x}{}", site.to_bits(), if mark == Mark::Joined { "" } else { "?" }));
+        });
+        sites.join(" ")
+    }
+
+    /// Extends each chain as it comes.
+    fn at_once(keys: usize, matching_frames: usize, chains: &[&str]) -> Vec<String> {
+        let mut joiner = Joiner::new(keys, matching_frames);
+        let one = |text: &&str| {
+            let moment = learn(&mut joiner, 0, &chain(text));
+            extend(&mut joiner, 0, moment, chain(text))
+        };
+        chains.iter().map(one).collect()
+    }
+
+    /// Extends each chain after all have been seen.
+    fn at_the_end<'a>(chains: impl IntoIterator<Item = (u64, &'a str)>) -> Vec<String> {
+        let mut joiner = Joiner::new(1024, 1);
+        let learnt: Vec<_> = chains
+            .into_iter()
+            .map(|(thread, text)| (thread, learn(&mut joiner, thread, &chain(text)), text))
+            .collect();
+        learnt
+            .into_iter()
+            .map(|(thread, moment, text)| extend(&mut joiner, thread, moment, chain(text)))
+            .collect()
+    }
+
+    fn in_one_thread(chains: &[&[&str]]) -> Vec<String> {
+        at_the_end(chains.concat().into_iter().map(|text| (0, text)))
+    }
+
+    #[test]
+    fn thread_ip_and_sp_must_all_agree() {
+        let joined = at_the_end([(0, "1 9"), (0, "1"), (1, "1"), (0, "2/1"), (0, "1/2")]);
+        assert_eq!(joined, ["1 9", "1 9", "1", "2", "1"]);
+    }
+
+    #[test]
+    fn the_outermost_frames_must_match() {
+        assert_eq!(at_once(4, 1, &["b c", "a b"])[1], "a b c");
+        assert_eq!(at_once(4, 2, &["b c", "a b"])[1], "a b");
+        assert_eq!(at_once(4, 2, &["b c d", "a b c"])[1], "a b c d");
+        assert_eq!(at_once(9, 3, &["2 3 4 5", "1 3 4", "1 2 3 4"])[1..], ["1 3 4", "1 2 3 4 5"]);
+    }
+
+    #[test]
+    fn frames_at_one_sp_do_not_loop() {
+        assert_eq!(at_once(2, 1, &["a/1 b/1", "b/1 a/1"]), ["a b", "b a"]);
+    }
+
+    #[test]
+    fn a_chain_grows_and_is_then_supplied_from_any_point() {
+        let joined = at_once(3, 1, &["1", "1 2", "1 2 3", "1 2 3 4", "1 2 3", "1 2", "1"]);
+        assert_eq!(joined, ["1", "1 2", "1 2 3", "1 2 3 4", "1 2 3 4", "1 2 3 4", "1 2 3 4"]);
+    }
+
+    #[test]
+    fn the_oldest_innermost_frame_is_evicted_first() {
+        let joined = at_once(9, 1, &["1 2 3 4", "5 6 7 8", "a b c d", "1", "5 6", "a/b e", "a", "b"]);
+        assert_eq!(joined[3..], ["1 2 3 4", "5 6 7 8", "a e", "a", "b c d"]);
+        assert_eq!(at_once(3, 1, &["1 2 3 4", "5 6 7", "5"])[2], "5 6 7");
+    }
+
+    #[test]
+    fn later_chains_complete_earlier_ones() {
+        let joined =
+            at_the_end((0..10).flat_map(|thread| ["1 2 3", "3 4 5", "1 4"].map(|text| (thread, text))));
+        assert_eq!(joined, ["1 2 3 4 5", "3 4 5", "1 4 5"].repeat(10));
+    }
+
+    #[test]
+    fn two_callers_that_take_turns_are_not_guessed_between() {
+        let joined = in_one_thread(&[&["2 a/9", "2 a/9", "2 b/9"].repeat(100), &["2 a/9", "1 2", "2 a/9"]]);
+        assert_eq!(joined[301], "1 2");
+    }
+
+    #[test]
+    fn two_sites_in_one_caller_give_the_function_alone() {
+        let joined = in_one_thread(&[&["2 9/9/91 f", "2 9/9/92 f", "1 2"]]);
+        assert_eq!(joined[2], "1 2 9? f");
+    }
+
+    #[test]
+    fn a_caller_that_stays_for_long_is_supplied_for_its_own_time() {
+        let (early, late) = (["2 a/9"].repeat(50), ["2 b/9"].repeat(50));
+        let joined = in_one_thread(&[&early, &["1 2"], &early, &["1 2"], &late, &["1 2"], &late]);
+        assert_eq!([&joined[50], &joined[101], &joined[152]], ["1 2 a", "1 2", "1 2 b"]);
+    }
+
+    #[test]
+    fn a_descent_keeps_its_caller_until_the_stack_jumps() {
+        let (early, late) = (["5 6 a/9"].repeat(50), ["5 6 b/9"].repeat(50));
+        let joined = in_one_thread(&[&early, &["3 4 5", "1 2 3"], &late]);
+        assert_eq!(joined[51], "1 2 3 4 5 6 a");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn only_calls_that_were_seen_are_supplied_and_the_cache_keeps_its_size(
+            chains in prop::collection::vec(prop::collection::vec((1..4u64, 1..9u64), 1..6), 1..60),
+        ) {
+            let mut joiner = Joiner::new(8, 1);
+            let mut seen = std::collections::BTreeSet::new();
+            for frames in chains {
+                let mut chain: Vec<_> =
+                    frames.iter().map(|&(function, sp)| Activation { function, sp, site: Code::from_bits(function) }).collect();
+                seen.extend(frames.windows(2).map(|pair| (pair[0], pair[1])));
+                let moment = learn(&mut joiner, 0, &chain);
+                joiner.prepare();
+                joiner.extend(0, moment, &mut chain, |_, _| {});
+                prop_assert!(chain.windows(2).all(|pair| seen.contains(&((pair[0].function, pair[0].sp), (pair[1].function, pair[1].sp)))));
+                prop_assert!(chain.len() < frames.len() + 9 && joiner.histories.len() <= 8);
+            }
+        }
+    }
+}

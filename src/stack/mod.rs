@@ -4,6 +4,7 @@
 //! earlier ones, both to supply its callers and to cast doubt on them.
 
 mod binaries;
+mod context;
 mod join;
 mod tables;
 pub mod tree;
@@ -14,11 +15,13 @@ use std::collections::VecDeque;
 use serde::{Deserialize, Serialize};
 
 use self::binaries::{Binaries, Code};
+pub use self::context::ContextRuns;
+use self::context::{Contexts, Step};
 use self::join::{Joiner, Moment};
 use self::tree::{CallTree, Mark};
 pub use self::unwind::StackCopy;
 use self::unwind::{Activation, MAX_DEPTH, Unwinder};
-use crate::address::RuntimeAddress;
+use crate::address::{Branch, RuntimeAddress};
 use crate::binary::Place;
 use crate::counts::Weight;
 
@@ -91,13 +94,22 @@ pub struct Sample<'a> {
     pub stack: Stack<'a>,
 }
 
-/// A truncated chain. Its frames are next in line in [`Stacks::waiting_sites`] and `waiting_ends`.
-struct Waiting {
+/// Where a sample's counts go.
+#[derive(Clone, Copy)]
+struct Credit {
     event: usize,
-    thread: u64,
     weight: Weight,
+    /// Whether it counts in the tree and the statistics, besides any contexts.
+    in_tree: bool,
+}
+
+/// A truncated chain. Its frames and branches are next in line in the other queues of [`Stacks`].
+struct Waiting {
+    credit: Credit,
+    thread: u64,
     moment: Moment,
     depth: usize,
+    steps: usize,
 }
 
 /// The stage that turns samples into call trees.
@@ -106,17 +118,20 @@ pub struct Stacks {
     binaries: Binaries,
     unwinder: Unwinder,
     joiner: Joiner,
-    /// With the two queues below, bounded by half of the cache size.
+    /// With the three queues below, bounded by half of the cache size.
     waiting: VecDeque<Waiting>,
     waiting_sites: VecDeque<Code>,
     /// The outermost frames of each waiting chain, which must match.
     waiting_ends: VecDeque<Activation>,
+    waiting_steps: VecDeque<Step>,
     /// By event. The caller bounds these, by taking them when [`Self::entries`] is too high.
     trees: Vec<CallTree>,
+    contexts: Contexts,
     statistics: Statistics,
-    /// The sample in hand, innermost first, as unwound and as it will be counted.
+    /// The sample in hand: its stack as unwound and as it will be counted, innermost first, and its branches.
     chain: Vec<Activation>,
     frames: Vec<(Code, Mark)>,
+    steps: Vec<Step>,
 }
 
 impl Stacks {
@@ -131,43 +146,73 @@ impl Stacks {
             waiting: VecDeque::new(),
             waiting_sites: VecDeque::new(),
             waiting_ends: VecDeque::new(),
+            waiting_steps: VecDeque::new(),
             trees: Vec::new(),
+            contexts: Contexts::default(),
             statistics: Statistics::default(),
             chain: Vec::new(),
             frames: Vec::new(),
+            steps: Vec::new(),
         }
     }
 
     /// Takes in one sample, in time order. `locate` resolves addresses as its process had them then.
     pub fn add(&mut self, sample: Sample, locate: &mut impl FnMut(RuntimeAddress) -> Option<Place>) {
-        self.statistics.total += 1;
+        self.add_with_branches(sample, std::iter::empty(), true, locate);
+    }
+
+    /// Like [`Self::add`], and counts by context the `branches` that led up to the stack, newest first.
+    /// Without `in_tree` that is all: the end of a software trace is no measure of where time goes.
+    pub fn add_with_branches(
+        &mut self,
+        sample: Sample,
+        branches: impl Iterator<Item = Branch>,
+        in_tree: bool,
+        locate: &mut impl FnMut(RuntimeAddress) -> Option<Place>,
+    ) {
+        let credit = Credit { event: sample.event, weight: sample.weight, in_tree };
         self.chain.clear();
         self.frames.clear();
+        self.steps.clear();
+        self.steps.extend(branches.map(|branch| Step::new(branch, &mut self.binaries, locate)));
         let addresses = match sample.stack {
             Stack::Copy(copy) => {
                 match self.unwinder.unwind(&copy, &mut self.binaries, locate, &mut self.chain) {
                     Some(top) => {
-                        return self.add_unwound(&sample, (top, top.saturating_add(copy.bytes.len() as u64)));
+                        return self.add_unwound(
+                            credit,
+                            sample.thread,
+                            (top, top.saturating_add(copy.bytes.len() as u64)),
+                        );
                     }
-                    None => &[sample.ip],
+                    None => &[],
                 }
             }
-            Stack::Chain([]) => &[sample.ip],
-            Stack::Chain(addresses) => {
-                self.statistics.complete += 1;
-                addresses
-            }
+            Stack::Chain(addresses) => addresses,
         };
-        for (depth, address) in addresses.iter().take(MAX_DEPTH).enumerate() {
+        let is_ready = !addresses.is_empty();
+        for (depth, address) in if is_ready { addresses } else { std::slice::from_ref(&sample.ip) }
+            .iter()
+            .take(MAX_DEPTH)
+            .enumerate()
+        {
             let place = locate(RuntimeAddress(address.0.wrapping_sub((depth > 0).into())));
-            self.frames.push((place.map_or(Code::UNKNOWN, |place| self.binaries.code(&place)), Mark::Seen));
+            self.frames.push((self.binaries.code(place), Mark::Seen));
         }
-        self.count(sample.event, sample.weight);
+        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, is_ready);
+        self.count(credit, Statistics { complete: is_ready.into(), ..Statistics::default() });
     }
 
-    /// The frames in the trees that [`Self::take`] would hand over.
+    /// The entries of the trees and the contexts that wait to be taken.
     pub fn entries(&self) -> usize {
-        self.trees.iter().map(CallTree::entries).sum()
+        self.trees.iter().map(CallTree::entries).sum::<usize>() + self.contexts.entries()
+    }
+
+    /// Joins the waiting chains, and hands over the contexts counted since the last call.
+    /// Call it before [`Self::take`], which forgets the modules that are gone.
+    pub fn take_contexts(&mut self) -> Vec<ContextRuns> {
+        self.join_oldest(self.waiting.len());
+        self.contexts.take(&self.binaries)
     }
 
     /// Joins the waiting chains, and hands over all that was added since the last call. Trees are by
@@ -178,23 +223,23 @@ impl Stacks {
         (std::mem::take(&mut self.trees), std::mem::take(&mut self.statistics))
     }
 
-    fn add_unwound(&mut self, sample: &Sample, copied: (u64, u64)) {
-        let &Sample { event, thread, weight, .. } = sample;
+    fn add_unwound(&mut self, credit: Credit, thread: u64, copied: (u64, u64)) {
         let moment = self.joiner.learn(thread, &self.chain, copied);
         let truncated = self.chain.last().is_some_and(|last| last.sp < Activation::LOST);
         let depth = self.chain.len();
         if truncated && self.settings.cache_bytes > 0 && depth >= self.settings.matching_frames {
-            self.waiting.push_back(Waiting { event, thread, weight, moment, depth });
+            self.waiting.push_back(Waiting { credit, thread, moment, depth, steps: self.steps.len() });
             self.waiting_sites.extend(self.chain.iter().map(|activation| activation.site));
             self.waiting_ends.extend(&self.chain[depth - self.settings.matching_frames..]);
+            self.waiting_steps.extend(&self.steps);
         } else {
             self.frames.extend(self.chain.iter().map(|activation| (activation.site, Mark::Seen)));
-            self.statistics.complete += u64::from(self.is_complete());
-            self.count(event, weight);
+            self.finish(credit, depth);
         }
         let waiting_bytes = self.waiting.len() * size_of::<Waiting>()
             + self.waiting_sites.len() * size_of::<Code>()
-            + self.waiting_ends.len() * size_of::<Activation>();
+            + self.waiting_ends.len() * size_of::<Activation>()
+            + self.waiting_steps.len() * size_of::<Step>();
         if waiting_bytes > self.settings.cache_bytes / 2 || self.joiner.is_crowded() {
             self.join_oldest(self.waiting.len().div_ceil(2));
         }
@@ -203,42 +248,63 @@ impl Stacks {
     fn join_oldest(&mut self, count: usize) {
         self.joiner.prepare();
         for _ in 0..count {
-            let Some(Waiting { event, thread, weight, moment, depth }) = self.waiting.pop_front() else {
+            let Some(Waiting { credit, thread, moment, depth, steps }) = self.waiting.pop_front() else {
                 break;
             };
             self.frames.clear();
             self.frames.extend(self.waiting_sites.drain(..depth).map(|site| (site, Mark::Seen)));
             self.chain.clear();
             self.chain.extend(self.waiting_ends.drain(..self.settings.matching_frames));
-            let was_complete = self.is_complete();
+            self.steps.clear();
+            self.steps.extend(self.waiting_steps.drain(..steps));
             self.joiner.extend(thread, moment, &mut self.chain, |site, mark| self.frames.push((site, mark)));
-            let (added, complete) = (self.frames.len() - depth, was_complete || self.is_complete());
-            self.statistics.complete += u64::from(complete);
-            self.statistics.joined += u64::from(complete && !was_complete);
-            self.statistics.partly_joined += u64::from(added > 0 && !complete);
-            self.statistics.joined_frames += added as u64;
-            self.count(event, weight);
-            if added > 0 && self.settings.keep_originals {
-                self.frames.truncate(depth);
-                self.frames.push((Code::UNKNOWN, Mark::Unjoined));
-                self.count(event, weight);
-            }
+            self.finish(credit, depth);
         }
         self.joiner.forget_before(self.waiting.front().map(|waiting| waiting.moment));
     }
 
-    /// Whether the sample in hand reaches its thread's entry. `main` will do: its frame is often larger
-    /// than any copy, so that no sample sees the few frames of the C library above it.
-    fn is_complete(&mut self) -> bool {
-        let in_main = |&(site, _): &(Code, Mark)| {
-            self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset))
-        };
-        self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY)
-            || self.frames.iter().rev().take(3).any(in_main)
+    /// Counts the sample in hand, of whose frames the first `seen` were unwound and the rest joined.
+    fn finish(&mut self, credit: Credit, seen: usize) {
+        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, false);
+        let added = self.frames.len() - seen;
+        let complete = self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY)
+            || self.ends_in_main(self.frames.len());
+        let joined = complete && added > 0 && !self.ends_in_main(seen);
+        let (partly_joined, joined_frames) = ((added > 0 && !complete).into(), added as u64);
+        self.count(
+            credit,
+            Statistics {
+                total: 0,
+                complete: complete.into(),
+                joined: joined.into(),
+                partly_joined,
+                joined_frames,
+            },
+        );
+        if added > 0 && self.settings.keep_originals && credit.in_tree {
+            self.frames.truncate(seen);
+            self.frames.push((Code::UNKNOWN, Mark::Unjoined));
+            self.insert(credit);
+        }
+    }
+
+    /// Whether the innermost `depth` frames reach `main`, which will do as a thread's entry: its frame is
+    /// often larger than any copy, so that no sample sees the few frames of the C library above it.
+    fn ends_in_main(&mut self, depth: usize) -> bool {
+        let mut outermost = self.frames[..depth].iter().rev().take(3);
+        outermost
+            .any(|&(site, _)| self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset)))
+    }
+
+    fn count(&mut self, credit: Credit, outcome: Statistics) {
+        if credit.in_tree {
+            self.statistics.add(&Statistics { total: 1, ..outcome });
+            self.insert(credit);
+        }
     }
 
     /// Adds the sample in hand to its tree.
-    fn count(&mut self, event: usize, weight: Weight) {
+    fn insert(&mut self, Credit { event, weight, .. }: Credit) {
         if self.trees.len() <= event {
             self.trees.resize_with(event + 1, CallTree::default);
         }

@@ -9,14 +9,17 @@ use gimli::{BaseAddresses, CieOrFde, EndianSlice, LittleEndian, UnwindSection};
 
 use crate::address::{FileOffset, LinkAddress};
 use crate::binary::Binary;
-use crate::binary::decode::{Kind, decode};
+use crate::binary::decode::{Kind, decode, decode_bytes};
 use crate::binary::elf::{Machine, Segment};
 use crate::binary::search::Search;
 use crate::binary::sections::{Section, Sections};
 use crate::binary::symbols::Symbols;
 
-/// Call sites whose check is remembered, per binary.
-const CHECKED_SITES: usize = 4096;
+/// Answers about instructions that are remembered, of each kind, per binary.
+const REMEMBERED: usize = 100_000;
+
+/// The length of the longest x86 instruction.
+const LONGEST: u64 = 15;
 
 /// How to unwind from one address.
 #[derive(Clone, Copy)]
@@ -45,6 +48,7 @@ pub struct Tables {
     /// A program built without `.eh_frame` still gets one from its start-up files, so it takes both.
     tables: [Table; 2],
     checked_sites: HashMap<FileOffset, bool>,
+    instructions: HashMap<FileOffset, Option<(Kind, u8)>>,
     /// Looked up when first needed.
     main: Option<Range<FileOffset>>,
 }
@@ -63,6 +67,7 @@ impl Tables {
             text: elf.text().copied().collect(),
             tables: [".eh_frame", ".debug_frame"].map(table),
             checked_sites: HashMap::default(),
+            instructions: HashMap::default(),
             main: None,
         }
     }
@@ -91,11 +96,16 @@ impl Tables {
             return known;
         }
         let answer = self.check_call(site).unwrap_or(false);
-        if self.checked_sites.len() >= CHECKED_SITES {
-            self.checked_sites.clear();
+        remember(&mut self.checked_sites, site, answer)
+    }
+
+    /// The kind and the length of the instruction that starts at `offset`.
+    pub fn instruction(&mut self, offset: FileOffset) -> Option<(Kind, u8)> {
+        if let Some(&known) = self.instructions.get(&offset) {
+            return known;
         }
-        self.checked_sites.insert(site, answer);
-        answer
+        let answer = self.read_instruction(offset);
+        remember(&mut self.instructions, offset, answer)
     }
 
     /// Whether `offset` lies in the function `main`.
@@ -116,6 +126,20 @@ impl Tables {
             let function = table.functions[..started].last()?;
             (address.0 < function.end).then_some((table, function.start))
         })
+    }
+
+    fn read_instruction(&self, offset: FileOffset) -> Option<(Kind, u8)> {
+        let segment = self.text.iter().find(|segment| segment.link_address(offset).is_some())?;
+        let start = u64::from(offset.0);
+        let code = self
+            .binary
+            .upgrade()?
+            .elf
+            .bytes(start, LONGEST.min(segment.size - (start - segment.offset)))
+            .ok()?;
+        let shortest = (1..=code.len())
+            .find_map(|length| decode_bytes(self.machine, &code[..length], LinkAddress(0)).ok());
+        shortest?.first().map(|instruction| (instruction.kind, instruction.length))
     }
 
     fn check_call(&self, site: FileOffset) -> Option<bool> {
@@ -174,6 +198,13 @@ fn functions_of<'a, S: UnwindSection<EndianSlice<'a, LittleEndian>>>(
     }
     functions.sort_unstable_by_key(|function| (function.start, function.end));
     Some(functions)
+}
+
+fn remember<T: Copy>(answers: &mut HashMap<FileOffset, T>, offset: FileOffset, answer: T) -> T {
+    if answers.len() >= REMEMBERED {
+        answers.clear();
+    }
+    *answers.entry(offset).or_insert(answer)
 }
 
 fn link_address(text: &[Segment], offset: FileOffset) -> Option<LinkAddress> {

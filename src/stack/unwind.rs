@@ -130,7 +130,7 @@ impl Unwinder {
         let mut guessed = false;
         while chain.len() < MAX_DEPTH {
             let runtime = address.address_for_lookup();
-            let site = locate(RuntimeAddress(runtime)).map_or(Code::UNKNOWN, |place| binaries.code(&place));
+            let site = binaries.code(locate(RuntimeAddress(runtime)));
             let mut tables = binaries.tables(site);
             if guessed && tables.as_mut().is_some_and(|tables| !tables.may_call_undescribed_code(site.offset))
             {
