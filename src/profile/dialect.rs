@@ -43,7 +43,7 @@ impl Dialect {
             Self::Gcc(13..=15) => (raw & 0xffff, 1, 0),
             Self::Gcc(16..) => (raw & 0xff, raw >> 8 & 0x7f, raw >> 15 & 0x7ff),
         };
-        let offset = position.line.wrapping_sub(declaration.line) & 0xffff;
+        let offset = position.line.wrapping_sub(declaration.first_line()) & 0xffff;
         Site { location: Location { offset, discriminator }, factor: factor.max(1), copy }
     }
 }

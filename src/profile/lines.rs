@@ -79,7 +79,7 @@ fn is_part(sampled: &Sampled, function: &Function) -> bool {
 /// DWARF shows a part that was inlined back as the function calling itself from its first line.
 fn is_inlined_part(function: &Function, outer: &Scope, inner: &Scope) -> bool {
     matches!(function.producer, Producer::Gcc(_))
-        && inner.call.line == outer.declaration.line
+        && inner.call.line == outer.declaration.first_line()
         && inner.declaration == outer.declaration
 }
 

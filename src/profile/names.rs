@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::dialect::Dialect;
 use super::model::Name;
 use super::sampled::Sampled;
+use crate::binary::demangle;
 use crate::binary::dwarf::{Declaration, Function, Language};
 use crate::binary::symbols::Symbol;
 
@@ -24,8 +25,12 @@ const LATE_CLONES: [&str; 5] = ["isra", "constprop", "part", "lto_priv", "locala
 pub struct Names {
     dialect: Dialect,
     qualified: bool,
-    /// Mangled names of the sampled functions that DWARF gives none, by plain name, file and line.
-    mangled: HashMap<(Option<Name>, Option<Name>, u32), Option<Name>>,
+    /// Mangled names of the sampled functions that DWARF gives none, by the address of their declaration.
+    from_symbols: HashMap<*const Declaration, Name>,
+    /// The same for inlined copies, by plain name, file and line; none where those are ambiguous.
+    by_source: HashMap<(Option<Name>, Option<Name>, u32), Option<Name>>,
+    /// For GCC 16, the symbol behind each name that DWARF gives an inlined constructor or destructor.
+    structors: HashMap<Name, Name>,
     /// For each name that several functions bear, the files of the sampled ones.
     shared: BTreeMap<Name, BTreeSet<PathBuf>>,
     /// How many distinct functions of the binary are found under each name that LLVM cuts at a dot.
@@ -39,12 +44,22 @@ impl Names {
         let mut names = Self {
             dialect,
             qualified,
-            mangled: HashMap::default(),
+            from_symbols: HashMap::default(),
+            by_source: HashMap::default(),
+            structors: HashMap::default(),
             shared: BTreeMap::new(),
             cut: HashMap::default(),
         };
         for function in sampled.functions {
             names.note_mangled(function, sampled.symbols.starting_at(function.entry));
+        }
+        if matches!(dialect, Dialect::Gcc(16..)) {
+            let scopes = sampled.functions.iter().flat_map(|function| &function.scopes);
+            let all: HashSet<_> =
+                scopes.filter_map(|scope| scope.declaration.linkage_name.as_ref()).collect();
+            names
+                .structors
+                .extend(all.into_iter().filter_map(|name| Some((name.clone(), base_structor(name)?))));
         }
         names.find_shared(sampled);
         if matches!(dialect, Dialect::Llvm { .. }) {
@@ -110,11 +125,11 @@ impl Names {
 
     /// The name that a compiler knows the function by, whether or not others share it.
     fn stock(&self, declaration: &Declaration) -> Name {
-        let found = || self.mangled.get(&identity(declaration))?.as_ref();
-        let Some(name) = declaration.linkage_name.as_ref().or_else(found).or(declaration.name.as_ref())
-        else {
-            return Name::from("_");
-        };
+        let linkage = declaration.linkage_name.as_ref().map(|name| self.structors.get(name).unwrap_or(name));
+        let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration))))
+            .or_else(|| self.by_source.get(&identity(declaration))?.as_ref())
+            .or(declaration.name.as_ref());
+        let Some(name) = name else { return Name::from("_") };
         let short = match self.dialect {
             Dialect::Gcc(..=15) => before_dot(name),
             Dialect::Gcc(_) | Dialect::Llvm { .. } => origin(name),
@@ -134,8 +149,11 @@ impl Names {
         // A constructor has two names at one address, and GCC looks up the later one, with C2.
         let Some(symbol) = symbols.last() else { return };
         let name = Name::from(origin(&symbol.name));
-        let known = self.mangled.entry(identity(declaration)).or_insert_with(|| Some(name.clone()));
-        if *known != Some(name) {
+        self.from_symbols.insert(declaration, name.clone());
+        // The instances of a template have one source, and so have the lambdas in them.
+        let single = !demangle::plain(&name).contains('<');
+        let known = self.by_source.entry(identity(declaration)).or_insert_with(|| Some(name.clone()));
+        if !single || *known != Some(name) {
             *known = None;
         }
     }
@@ -215,6 +233,38 @@ fn origin(mut name: &str) -> &str {
     name
 }
 
+/// The symbol of the constructor or destructor that DWARF calls `name`: C2 for C4, and D2 for D4.
+fn base_structor(name: &str) -> Option<Name> {
+    let with = |at: usize, token: &str| format!("{}{token}{}", &name[..at], &name[at + token.len()..]);
+    // Those letters can also stand in an identifier, or for the constructor around a lambda. The token is
+    // the function's own if swapping constructor and destructor changes the last part of the name.
+    let is_own = |at: usize, swapped: &str| {
+        let [one, other] = [name, &with(at, swapped)].map(|name| last_part(&demangle::plain(name)));
+        one.trim_start_matches('~') == other.trim_start_matches('~') && one != other
+    };
+    name.match_indices('4').find_map(|(at, _)| {
+        let before = &name[..at];
+        let own = before.ends_with("CI") && demangle::plain(&with(at, "2")) == demangle::plain(name)
+            || before.ends_with('C') && is_own(at - 1, "D4")
+            || before.ends_with('D') && is_own(at - 1, "C4");
+        own.then(|| with(at, "2").into())
+    })
+}
+
+/// The last part of a qualified name, without template arguments.
+fn last_part(name: &str) -> String {
+    let (mut depth, mut outside) = (0u32, String::new());
+    for c in name.chars() {
+        match c {
+            '<' => depth += 1,
+            '>' => depth = depth.saturating_sub(1),
+            _ if depth == 0 => outside.push(c),
+            _ => {}
+        }
+    }
+    outside.rsplit("::").next().unwrap_or_default().into()
+}
+
 fn before_dot(name: &str) -> &str {
     name.split('.').next().unwrap_or_default()
 }
@@ -225,7 +275,7 @@ fn numbered(name: &str, index: usize) -> Name {
 }
 
 fn identity(declaration: &Declaration) -> (Option<Name>, Option<Name>, u32) {
-    (declaration.name.clone(), declaration.file.clone(), declaration.line)
+    (declaration.name.clone(), declaration.file.clone(), declaration.first_line())
 }
 
 /// The file of a declaration without `.` and `..`, since units reach one header by different paths.
@@ -260,6 +310,20 @@ mod tests {
         }
         assert_eq!(origin("f.__uniq.123.llvm.9"), "f.__uniq.123");
         assert_eq!(origin("f._omp_fn.0.isra.0"), "f._omp_fn.0");
+    }
+
+    #[test]
+    fn only_a_functions_own_constructor_token_is_rewritten() {
+        for (name, symbol) in [
+            ("_ZN4KiteC4El", Some("_ZN4KiteC2El")),
+            ("_ZN3RC4D4Ev", Some("_ZN3RC4D2Ev")),
+            ("_ZN6SquareCI45ShapeEl", Some("_ZN6SquareCI25ShapeEl")),
+            ("_ZNSt6vectorIiSaIiEEC4IPivEET_S4_RKS0_", Some("_ZNSt6vectorIiSaIiEEC2IPivEET_S4_RKS0_")),
+            ("_ZN3RC44nextEv", None),
+            ("_ZZN4KiteC4ElENKUlvE_clEv", None),
+        ] {
+            assert_eq!(base_structor(name).as_deref(), symbol);
+        }
     }
 
     #[test]

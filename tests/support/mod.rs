@@ -1,6 +1,8 @@
 //! What the integration tests share: running tools, building programs and reading results.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod compilers;
+
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};

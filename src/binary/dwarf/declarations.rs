@@ -69,6 +69,13 @@ impl<'a> Declarations<'a> {
             }
             let origin = find(attributes, gimli::DW_AT_abstract_origin);
             let Some(next) = origin.or_else(|| find(attributes, gimli::DW_AT_specification)) else {
+                if found.line == 0 && found.name.as_ref().is_some_and(|name| name.starts_with("operator()")) {
+                    let closure = unit.entry(unit.parent(entry.offset())?)?;
+                    found.closure_line = number(closure.attrs(), gimli::DW_AT_decl_line).unwrap_or(0);
+                    if let Some(index) = number(closure.attrs(), gimli::DW_AT_decl_file) {
+                        found.file = self.path_in(unit, index)?;
+                    }
+                }
                 return Ok(found);
             };
             (file, offset) = unit.target(next)?;

@@ -13,13 +13,20 @@ pub struct Declaration {
     pub linkage_name: Option<Arc<str>>,
     /// The name in the source, without its namespace.
     pub name: Option<Arc<str>>,
-    /// The line of its definition, from which profiles count their offsets; zero if unknown.
+    /// The line of its definition; zero if unknown.
     pub line: u32,
+    /// For a lambda, to which GCC gives no line: that of its closure type. Otherwise zero.
+    pub closure_line: u32,
     /// The file of its definition.
     pub file: Option<Arc<str>>,
 }
 
 impl Declaration {
+    /// The line from which its compiler counts offsets; zero if unknown.
+    pub fn first_line(&self) -> u32 {
+        self.line.max(self.closure_line)
+    }
+
     /// The linkage name, or else the plain one.
     pub fn best_name(&self) -> Option<&Arc<str>> {
         self.linkage_name.as_ref().or(self.name.as_ref())

@@ -101,6 +101,28 @@ impl<'a> Unit<'a> {
         }
     }
 
+    /// The entry that holds the one at `child`. This walks from the root, over siblings where it can.
+    pub fn parent(&self, child: UnitOffset) -> anyhow::Result<UnitOffset> {
+        let bytes = self.loaded.clone().map_or_else(|| self.read(0, child.0 as u64), Ok)?;
+        let (mut at, mut open, mut attributes) = (self.root.offset(), Vec::new(), Vec::new());
+        while at < child {
+            let rest = Slice::new(bytes.bytes().get(at.0..).unwrap_or_default(), LittleEndian);
+            let mut entries = EntriesRaw::new(rest, self.encoding, &self.abbreviations, at);
+            let mut sibling = None;
+            if let Some(abbreviation) = entries.read_abbreviation()? {
+                entries.read_attributes(abbreviation.attributes(), &mut attributes)?;
+                match find(&attributes, gimli::DW_AT_sibling) {
+                    Some(AttributeValue::UnitRef(next)) if at < next && next <= child => sibling = Some(next),
+                    _ => open.extend(abbreviation.has_children().then_some(at)),
+                }
+            } else {
+                open.pop();
+            }
+            at = sibling.unwrap_or(entries.next_offset());
+        }
+        Ok(open.pop().unwrap_or(self.root.offset()))
+    }
+
     fn read(&self, offset: u64, length: u64) -> anyhow::Result<Shared> {
         let start = self.extent.start + offset;
         let bytes =

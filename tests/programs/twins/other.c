@@ -8,9 +8,9 @@ static __attribute__((noinline)) void step(long value) {
         sink += 5;
 }
 
+/* Link-time optimisation inlines this into main. */
 void other(long value) {
-    step(value);
-    step(value + 1);
-    step(value + 2);
+    for (long rest = value & 15; rest > 0; rest >>= 1)
+        step(value + rest);
     sink = 0;
 }

@@ -9,7 +9,7 @@ struct Overflow {
 
 class Shape {
 public:
-    explicit Shape(long seed);
+    __attribute__((noinline)) explicit Shape(long seed);
     virtual ~Shape();
     virtual long area(long scale) const = 0;
 
@@ -17,7 +17,7 @@ protected:
     long sides[4];
 };
 
-__attribute__((noinline)) Shape::Shape(long seed) {
+Shape::Shape(long seed) {
     for (long &side : sides) {
         if (seed % 3 == 0)
             sink = seed;
@@ -25,7 +25,7 @@ __attribute__((noinline)) Shape::Shape(long seed) {
     }
 }
 
-__attribute__((noinline)) Shape::~Shape() {
+Shape::~Shape() {
     for (long side : sides)
         if (side & 1)
             sink = side;
