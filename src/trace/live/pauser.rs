@@ -1,0 +1,359 @@
+//! Chooses which thread to pause and when, keeps the pauses within the budget, and weighs each trace.
+//!
+//! A trace stands for its thread's CPU time since the pause before, so the counts stay in proportion
+//! whatever the rate of pauses, and however the threads share it.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, TryRecvError};
+use lru::LruCache;
+use nix::errno::Errno;
+use nix::time::{ClockId, clock_gettime};
+
+use super::alarm::{Alarm, Suspension};
+use super::ledger::Ledger;
+use super::task::{Clock, Task, signals};
+use super::thread::{Next, Thread};
+use super::undo;
+use super::vet::Process;
+use super::window::{self, Report, Stop, Window};
+use crate::address::{RuntimeAddress, Tid};
+use crate::trace::x86::{Interpreter, Outcome, Registers};
+use crate::trace::{End, MAX_STACK_BYTES, Refusal, Settings, Stack, Trace};
+
+const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// Windows overlap only while their threads sleep or wait for a CPU. Each holds two descriptors.
+const MAX_WINDOWS: usize = 16;
+/// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
+const FULL_RATE_THREADS: u32 = 8;
+/// The length of a trace, in the interpreter's units. It sets the length of a pause.
+const TRACE_LENGTH: u32 = 10_000;
+/// The CPU time from opening a window to the pause.
+const PERIOD: Duration = Duration::from_micros(100);
+/// The same for a first window that listens for ignored signals before a pause could divert one.
+const LISTENING_PERIOD: Duration = Duration::from_millis(15);
+/// A window outlasts a short sleep, or the start of each burst of work would never be traced.
+const WINDOW_LIFE: Duration = Duration::from_millis(50);
+/// What a thread loses, beyond the pause, to one timer interrupt and to being set going again.
+/// Measured in a virtual machine, where both are dearest.
+const INTERRUPT_COST: Duration = Duration::from_micros(15);
+const RESUME_COST: Duration = Duration::from_micros(30);
+
+/// Why a shift ended.
+pub(super) enum Shift {
+    /// Threads must be released that are not stopped, which only the exit of the tracing thread can do.
+    Release,
+    Finished,
+}
+
+pub(super) struct Pauser {
+    settings: Settings,
+    admitted: Receiver<(Task, Arc<Process>)>,
+    sink: Box<dyn FnMut(&Trace) + Send>,
+    ledger: Ledger,
+    threads: LruCache<Tid, Thread>,
+    /// One entry for each thread that has a `due` time.
+    queue: BTreeSet<(Instant, Tid)>,
+    /// Each with the time at which it expires.
+    windows: Vec<(Window, Instant)>,
+    /// No thread is looked at before this.
+    next_look: Instant,
+    /// What a thread loses to one pause, averaged over the last few dozen.
+    mean_cost: Duration,
+    interpreter: Interpreter,
+    stack: Box<[u8]>,
+    random: u64,
+}
+
+impl Pauser {
+    pub fn new(
+        settings: Settings,
+        admitted: Receiver<(Task, Arc<Process>)>,
+        sink: Box<dyn FnMut(&Trace) + Send>,
+        ledger: Ledger,
+    ) -> Self {
+        Self {
+            settings,
+            admitted,
+            sink,
+            ledger,
+            threads: LruCache::new(MAX_THREADS),
+            queue: BTreeSet::new(),
+            windows: Vec::new(),
+            next_look: Instant::now(),
+            mean_cost: Duration::from_micros(300),
+            interpreter: Interpreter::default(),
+            stack: vec![0; MAX_STACK_BYTES].into(),
+            random: 0,
+        }
+    }
+
+    /// Traces until the calling thread has to exit.
+    pub fn shift(&mut self) -> nix::Result<Shift> {
+        let end = self.work(Alarm::for_this_thread()?);
+        // A thread that has stopped by now may need more than the kernel's detaching.
+        while let Report::Stopped(tid, code) = window::peek(false) {
+            if self.serve(tid, code).is_err() {
+                break;
+            }
+        }
+        for (window, _) in std::mem::take(&mut self.windows) {
+            self.schedule(window.task.tid, self.interval());
+        }
+        end
+    }
+
+    fn work(&mut self, mut alarm: Alarm) -> nix::Result<Shift> {
+        const LONGEST_WAIT: Duration = Duration::from_millis(10);
+        while !Suspension::is_wanted() {
+            let has_room = self.windows.len() < MAX_WINDOWS;
+            let due = self.queue.first().filter(|_| has_room).map(|&(due, _)| due.max(self.next_look));
+            let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            if self.windows.is_empty() {
+                alarm.set(None)?;
+                match self.admitted.recv_timeout(wait.min(LONGEST_WAIT * 10)) {
+                    Ok((task, process)) => self.admit(task, process),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return Ok(Shift::Finished),
+                }
+            } else {
+                if !wait.is_zero() {
+                    alarm.set(Some(wait.min(LONGEST_WAIT)))?;
+                }
+                match window::peek(!wait.is_zero()) {
+                    Report::Stopped(tid, code) if self.serve(tid, code).is_ok() => continue,
+                    Report::Nothing if !self.has_expired_window() => {}
+                    _ => break,
+                }
+            }
+            for _ in 0..64 {
+                match self.admitted.try_recv() {
+                    Ok((task, process)) => self.admit(task, process),
+                    Err(TryRecvError::Empty) => break,
+                    Err(TryRecvError::Disconnected) => return Ok(Shift::Finished),
+                }
+            }
+            if due.is_some_and(|due| due <= Instant::now())
+                && let Some((_, tid)) = self.queue.pop_first()
+            {
+                self.look_at(tid);
+            }
+        }
+        Ok(Shift::Release)
+    }
+
+    /// The CPU time between two pauses of a thread.
+    fn interval(&self) -> Duration {
+        self.mean_cost.div_f64(self.settings.budget)
+    }
+
+    fn admit(&mut self, task: Task, process: Arc<Process>) {
+        if self.windows.iter().any(|(window, _)| window.task.tid == task.tid) {
+            return;
+        }
+        let known = self.threads.get(&task.tid).filter(|thread| Arc::ptr_eq(&thread.process, &process));
+        match known.map(|thread| thread.due) {
+            Some(Some(_)) => return,
+            Some(None) => {}
+            None => {
+                if let Some((tid, Thread { due: Some(due), .. })) =
+                    self.threads.push(task.tid, Thread::new(task, process))
+                {
+                    self.queue.remove(&(due, tid));
+                }
+            }
+        }
+        self.schedule(task.tid, Duration::ZERO);
+    }
+
+    /// The delay is spread at random, so that the pauses keep step with no rhythm of the program.
+    fn schedule(&mut self, tid: Tid, delay: Duration) {
+        self.random += 1;
+        let random = foldhash::quality::FixedState::default().hash_one(self.random);
+        if let Some(thread) = self.threads.peek_mut(&tid) {
+            let due = Instant::now() + delay.mul_f64(0.75 + (random % 1024) as f64 / 2048.0);
+            if let Some(earlier) = thread.due.replace(due) {
+                self.queue.remove(&(earlier, tid));
+            }
+            self.queue.insert((due, tid));
+        }
+    }
+
+    fn look_at(&mut self, tid: Tid) {
+        let interval = self.interval();
+        let Some(thread) = self.threads.peek_mut(&tid) else { return };
+        thread.due = None;
+        let next = thread.look(interval);
+        let share = interval / FULL_RATE_THREADS;
+        let gap = if matches!(next, Next::Pause { .. }) { share.max(self.mean_cost * 2) } else { share / 8 };
+        self.next_look = Instant::now() + gap.clamp(PERIOD, WINDOW_LIFE);
+        match next {
+            Next::Pause { signal, clock } => self.open(tid, signal, clock),
+            Next::LookIn(delay) => self.schedule(tid, delay),
+            Next::Refuse(refusal) => self.refuse(tid, refusal),
+            Next::Rest => {}
+            Next::Forget => drop(self.threads.pop(&tid)),
+        }
+    }
+
+    fn open(&mut self, tid: Tid, signal: libc::c_int, clock: Clock) {
+        let Some(thread) = self.threads.peek(&tid) else { return };
+        let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { PERIOD };
+        self.interpreter.prepare(thread.process.space);
+        match Window::open(thread.task, clock, signal, period) {
+            Ok(window) => self.windows.push((window, Instant::now() + WINDOW_LIFE)),
+            Err(Some(refusal)) => self.refuse(tid, refusal),
+            Err(None) => drop(self.threads.pop(&tid)),
+        }
+    }
+
+    /// Leaves a thread to samples for a while, since most reasons can pass.
+    fn refuse(&mut self, tid: Tid, refusal: Refusal) {
+        let Some(thread) = self.threads.peek_mut(&tid) else { return };
+        if thread.refusal.replace(refusal) != Some(refusal) {
+            self.ledger.refuse(thread.task.pid, refusal);
+        }
+        thread.start_over();
+        let seconds =
+            if refusal == Refusal::IgnoredSignals && thread.hears_ignored_signals { 10.0 } else { 0.25 };
+        self.schedule(tid, Duration::from_secs_f64(seconds));
+    }
+
+    /// Gives more time to a window whose thread only lacks a CPU.
+    fn has_expired_window(&mut self) -> bool {
+        let now = Instant::now();
+        self.windows.iter_mut().filter(|(_, expiry)| *expiry <= now).any(|(window, expiry)| {
+            *expiry = now + WINDOW_LIFE;
+            let used = window.used();
+            let expired =
+                used > WINDOW_LIFE / 2 || !window.task.status().is_some_and(|status| status.runnable);
+            if expired {
+                self.mean_cost += interrupts_cost(used, window.period) / 32;
+            }
+            expired
+        })
+    }
+
+    /// Deals with a stop and lets the thread go. After an error, some thread is still seized.
+    fn serve(&mut self, tid: Tid, code: libc::c_int) -> nix::Result<()> {
+        let noticed = Instant::now();
+        // A thread that execs takes over the id of its process.
+        let execs = code >> 8 == libc::PTRACE_EVENT_EXEC;
+        let stopped = nix::unistd::Pid::from_raw(tid.0 as i32);
+        let former = if execs { Tid(nix::sys::ptrace::getevent(stopped)? as u32) } else { tid };
+        let index = self.windows.iter().position(|(window, _)| window.task.tid == former);
+        let (mut window, _) = self.windows.swap_remove(index.ok_or(Errno::ESRCH)?);
+        window.task.tid = tid;
+
+        let (task, stop) = (window.task, window.classify(code));
+        let (used, times) = (window.used(), window.clock.read());
+        let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
+        let (mut traced, mut refusal) = (None, None);
+        match stop {
+            // A timer that had to fire twice first found the thread in the kernel. A trace from here
+            // would credit the code after a system call with the call's time.
+            Stop::Timer if used < window.period * 2 => match self.interpret(task) {
+                Err(Errno::ENOEXEC) => refusal = Some(Refusal::Not64Bit),
+                result => traced = result.ok(),
+            },
+            Stop::Signal(signal) => refusal = self.hear(task, signal),
+            Stop::Continued => refusal = self.hear(task, libc::SIGCONT),
+            Stop::Exec => drop(undo::lost_privileges(task)),
+            Stop::Timer | Stop::JobControl => {}
+        }
+        let (opened, period, before) = (window.opened, window.period, window.times_before);
+        let closed = window.close(stop);
+
+        // The thread stood still for all of the window in which it neither ran nor waited for a CPU,
+        // unless it also slept. This counts the time that we took to wake up.
+        let (served, span) = (noticed.elapsed(), opened.elapsed());
+        let Some((times, thread)) = times.zip(self.threads.peek_mut(&former)).filter(|_| !execs) else {
+            self.threads.pop(&former);
+            return closed;
+        };
+        let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
+        let busy = used + times.waited.saturating_sub(before.waited);
+        let pause = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
+        let cost = pause + interrupts_cost(used, period) + RESUME_COST;
+        self.mean_cost = (self.mean_cost * 31 + cost) / 32;
+        let interval = self.mean_cost.div_f64(self.settings.budget);
+        let run = thread.account(times.run, interval);
+        self.ledger.pause(pause, cost, run);
+        if let Some(traced) = traced {
+            // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
+            self.deliver(task, time, run.min(interval * 64), traced);
+        }
+        match refusal {
+            Some(refusal) => self.refuse(tid, refusal),
+            None => self.schedule(tid, interval.saturating_sub(period)),
+        }
+        closed
+    }
+
+    /// Deals with a signal of the thread's own, which is passed on as it is.
+    fn hear(&mut self, task: Task, signal: libc::c_int) -> Option<Refusal> {
+        if task.status()?.dropped() & signals(&[signal]) == 0 && signal != libc::SIGCONT {
+            return None;
+        }
+        let interrupted = undo::interruption(task);
+        // A thread raises the first two itself, and a child's exit is foreseen from its list of children.
+        if interrupted || ![libc::SIGPIPE, libc::SIGXFSZ, libc::SIGCHLD, libc::SIGCONT].contains(&signal) {
+            self.threads.peek_mut(&task.tid)?.hears_ignored_signals = true;
+        }
+        interrupted.then_some(Refusal::IgnoredSignals)
+    }
+
+    fn interpret(&mut self, task: Task) -> nix::Result<Traced> {
+        let space = self.threads.peek(&task.tid).ok_or(Errno::ESRCH)?.process.space;
+        let registers = Registers::of(task.tid)?;
+        let outcome = self.interpreter.trace(task.tid, space, &registers, TRACE_LENGTH);
+        let stack = self.settings.call_stacks.then(|| self.interpreter.stack(&mut self.stack)).flatten();
+        let stack = stack.map(|stack| (stack.sp, stack.bp, stack.bytes.len()));
+        Ok(Traced { start: RuntimeAddress(registers.ip()), outcome, stack })
+    }
+
+    fn deliver(&mut self, task: Task, time: u64, run: Duration, traced: Traced) {
+        let confirmed = self.interpreter.confirm();
+        let branches = if confirmed { self.interpreter.branches() } else { &[] };
+        {
+            let statistics = &mut self.ledger.totals().statistics;
+            if let Some(end) = if confirmed { traced.outcome.early_end } else { Some(End::CodeChanged) } {
+                *statistics.early_ends.entry(end).or_default() += 1;
+            }
+            statistics.traces += u64::from(!branches.is_empty());
+            statistics.branches += branches.len() as u64;
+        }
+        if branches.is_empty() {
+            return;
+        }
+        // A short trace stands for as much time as a full one, so each of its branches weighs more.
+        let shortfall = f64::from(TRACE_LENGTH) / f64::from(traced.outcome.cost.max(TRACE_LENGTH / 8));
+        (self.sink)(&Trace {
+            pid: task.pid,
+            tid: task.tid,
+            time,
+            weight: (run.mul_f64(shortfall).as_nanos() as u64).max(1),
+            start: traced.start,
+            end: RuntimeAddress(self.interpreter.registers().ip()),
+            branches,
+            stack: traced.stack.map(|(sp, bp, length)| Stack { sp, bp, bytes: &self.stack[..length] }),
+        });
+    }
+}
+
+/// A trace whose branches are still in the interpreter.
+struct Traced {
+    start: RuntimeAddress,
+    outcome: Outcome,
+    /// The stack and frame pointers, and the bytes copied.
+    stack: Option<(u64, u64, usize)>,
+}
+
+/// One interrupt starts the timer, and there is one more for each period.
+fn interrupts_cost(used: Duration, period: Duration) -> Duration {
+    INTERRUPT_COST * (1 + used.div_duration_f64(period) as u32)
+}

@@ -1,0 +1,182 @@
+//! What is known about one busy thread: the CPU time that no trace stands for yet, and whether it is
+//! safe to pause now, and with which signal.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::task::{Clock, Signals, Status, Task, signals};
+use super::vet::Process;
+use super::window::GLIBC_SIGNAL;
+use crate::trace::Refusal;
+
+/// The looks that must agree on a signal before it is sent, as some threads block signals now and then.
+const PROBATION_LOOKS: u32 = 6;
+const PROBATION_GAP: Duration = Duration::from_micros(300);
+/// How far the scheduler's account of a running thread can lag: one tick at 250 Hz.
+const CLOCK_LAG: Duration = Duration::from_millis(4);
+/// A thread that has not run for this long is left alone until a sample finds it running.
+const IDLE: Duration = Duration::from_millis(250);
+
+/// What to do after a look at a thread.
+pub(super) enum Next {
+    Pause { signal: libc::c_int, clock: Clock },
+    LookIn(Duration),
+    Refuse(Refusal),
+    Rest,
+    Forget,
+}
+
+pub(super) struct Thread {
+    pub task: Task,
+    pub process: Arc<Process>,
+    /// Its place in the queue, if it has one.
+    pub due: Option<Instant>,
+    pub refusal: Option<Refusal>,
+    /// It has been sent a signal that it ignores.
+    pub hears_ignored_signals: bool,
+    /// The pauses that it has had.
+    pub pauses: u64,
+    pub status: Status,
+    /// Its CPU time at the last look, and when that last rose.
+    run: Option<(Duration, Instant)>,
+    /// The CPU time up to which traces stand for it, and that at which it has earned its next pause.
+    accounted: Duration,
+    earned_at: Duration,
+    /// Every signal that a look has found blocked.
+    blocked: Signals,
+    looks: u32,
+    /// Whether a look has seen the mask that it runs with, and not one that a system call lent it.
+    mask_seen: bool,
+}
+
+impl Thread {
+    pub fn new(task: Task, process: Arc<Process>) -> Self {
+        Self {
+            task,
+            process,
+            due: None,
+            refusal: None,
+            hears_ignored_signals: false,
+            pauses: 0,
+            status: Status::default(),
+            run: None,
+            accounted: Duration::ZERO,
+            earned_at: Duration::ZERO,
+            blocked: 0,
+            looks: 0,
+            mask_seen: false,
+        }
+    }
+
+    /// `interval` is the CPU time between two pauses of a thread.
+    pub fn look(&mut self, interval: Duration) -> Next {
+        let Some((clock, times)) =
+            self.task.clock().and_then(|clock| clock.read().map(|times| (clock, times)))
+        else {
+            return Next::Forget;
+        };
+        let (run_before, last_ran) = *self.run.get_or_insert_with(|| {
+            (self.accounted, self.earned_at) = (times.run, times.run);
+            (times.run, Instant::now())
+        });
+        let progress = times.run.saturating_sub(run_before);
+        let idle_for = if progress.is_zero() { last_ran.elapsed() } else { Duration::ZERO };
+        if !progress.is_zero() {
+            self.run = Some((times.run, Instant::now()));
+        }
+        let wait =
+            |time: Duration| if idle_for > IDLE { Next::Rest } else { Next::LookIn(time.max(idle_for / 4)) };
+        if self.earned_at > times.run + CLOCK_LAG {
+            return wait(interval.min(self.earned_at - times.run - CLOCK_LAG).max(interval / 4));
+        }
+
+        let Some(status) = self.task.status() else { return Next::Forget };
+        if self.process.withdrawn.load(Relaxed)
+            || self.task.executable().ok() != Some(self.process.executable)
+        {
+            return Next::Forget;
+        }
+        // A thread that has run without sleeping since the last look is not on its way out of a wait.
+        let ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
+        self.mask_seen =
+            self.mask_seen || if status.runnable { ran_on } else { self.sleeps_with_its_own_mask(&status) };
+        self.status = status;
+        self.blocked |= status.blocked;
+        self.looks = self.looks.saturating_add(1);
+        match self.choose_signal() {
+            Err(refusal) => Next::Refuse(refusal),
+            Ok(_) if self.looks < PROBATION_LOOKS => Next::LookIn(PROBATION_GAP),
+            Ok(_) if !self.mask_seen => {
+                wait(interval.min(PROBATION_GAP * self.looks.min(1000) / PROBATION_LOOKS))
+            }
+            Ok(signal) if status.runnable => Next::Pause { signal, clock },
+            Ok(_) => wait(interval / 2),
+        }
+    }
+
+    fn sleeps_with_its_own_mask(&self, status: &Status) -> bool {
+        let Some((number, arguments)) = self.task.system_call() else { return false };
+        let lends_mask = match number {
+            libc::SYS_rt_sigtimedwait | libc::SYS_rt_sigsuspend => true,
+            libc::SYS_ppoll => arguments.get(3) != Some(&0),
+            libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 | libc::SYS_io_uring_enter => {
+                arguments.get(4) != Some(&0)
+            }
+            libc::SYS_pselect6 => arguments.get(5) != Some(&0),
+            _ => false,
+        };
+        !lends_mask && self.task.status().is_some_and(|after| after.sleeps == status.sleeps)
+    }
+
+    fn choose_signal(&self) -> Result<libc::c_int, Refusal> {
+        let (status, user) = (&self.status, nix::unistd::geteuid());
+        if status.traced {
+            return Err(Refusal::Debugger);
+        }
+        if !user.is_root() && !status.users.contains(&user.as_raw()) {
+            return Err(Refusal::OtherUser);
+        }
+        if self.would_divert_ignored_signals() {
+            return Err(Refusal::IgnoredSignals);
+        }
+        let has = |set: Signals, signal| set & signals(&[signal]) != 0;
+        let quiet = [libc::SIGURG, libc::SIGWINCH]
+            .into_iter()
+            .find(|&one| has(status.dropped() & !self.blocked, one));
+        // Worker threads often block all that they can. If the queue were full, the kernel would send SIGIO.
+        let glibc_will_do = self.process.uses_glibc.load(Relaxed)
+            && has(status.caught & !self.blocked, GLIBC_SIGNAL)
+            && has(status.blocked, libc::SIGIO)
+            && status.queue_room > 1000;
+        quiet.or(glibc_will_do.then_some(GLIBC_SIGNAL)).ok_or(Refusal::NoQuietSignal)
+    }
+
+    /// Whether signals for its process are first offered to it, while another thread could fail with `EINTR`.
+    pub fn shields_sleepers(&self) -> bool {
+        self.task.tid.0 == self.task.pid.0 && self.process.has_sleepers.load(Relaxed)
+    }
+
+    /// An ignored signal for a paused thread wakes another thread instead, and that cannot be undone.
+    fn would_divert_ignored_signals(&self) -> bool {
+        use libc::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGXFSZ};
+        // Shells, `nohup` and runtimes ignore these in nearly every process, with no traffic to follow.
+        const ROUTINE: Signals =
+            signals(&[SIGHUP, SIGINT, SIGQUIT, SIGPIPE, SIGTSTP, SIGTTIN, SIGTTOU, SIGXFSZ, SIGCHLD, 32, 33]);
+        let drops_child_exits = self.status.dropped() & !self.status.ignored & signals(&[SIGCHLD]) != 0;
+        self.shields_sleepers() && (self.hears_ignored_signals || self.status.ignored & !ROUTINE != 0)
+            || self.process.has_sleepers.load(Relaxed) && drops_child_exits && self.task.has_children()
+    }
+
+    /// Starts again as if newly seen. Timer samples stand for the time in between.
+    pub fn start_over(&mut self) {
+        (self.run, self.blocked, self.looks, self.mask_seen) = (None, 0, 0, false);
+    }
+
+    /// Charges a pause at CPU time `run`, and returns the CPU time since the one before.
+    pub fn account(&mut self, run: Duration, interval: Duration) -> Duration {
+        self.pauses += 1;
+        self.earned_at = (self.earned_at + interval).max(run);
+        run.saturating_sub(std::mem::replace(&mut self.accounted, run))
+    }
+}

@@ -1,0 +1,196 @@
+//! The decoded blocks of one address space.
+//!
+//! A pause trusts the cache and reads no code that it has seen before. [`Code::confirm`] compares the
+//! pages that a trace ran with the process afterwards, which catches JIT compilers, `dlclose` and `exec`.
+
+use foldhash::HashMap;
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory};
+
+use super::decode::{Detail, Op, decode};
+use super::memory::{Memory, PAGE, page_of, read_target};
+use super::timing;
+use crate::address::Tid;
+use crate::trace::End;
+
+const MAX_INSTRUCTION: usize = 15;
+const MAX_BLOCK: usize = 64;
+/// A cache that passes either bound starts afresh. Together they come to about 20 MiB.
+const MAX_OPS: usize = 100_000;
+const MAX_PAGES: usize = 1024;
+/// The start of a block that has been dropped. No code lies there.
+const DROPPED: u64 = u64::MAX;
+
+/// Instructions that run one after another. Only the last can be a branch, and all start in one page.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    start: u64,
+    /// The address of the last instruction, and the one after it.
+    pub last: u64,
+    pub end: u64,
+    pub first_op: u32,
+    pub length: u16,
+    pub cost: u16,
+    /// The blocks that followed last time, when the branch was not taken and when it was.
+    successors: [u32; 2],
+    /// The last trace that ran this block.
+    trace: u64,
+}
+
+struct Page {
+    bytes: Box<[u8; PAGE]>,
+    blocks: Vec<u32>,
+}
+
+pub(super) struct Code {
+    pub ops: Vec<Op>,
+    pub details: Vec<Detail>,
+    pub blocks: Vec<Block>,
+    by_start: HashMap<u64, u32>,
+    pages: HashMap<u64, Page>,
+    factory: InstructionInfoFactory,
+    trace: u64,
+    /// The pages that the current trace ran, with repeats.
+    pages_run: Vec<u64>,
+}
+
+impl Code {
+    pub fn new() -> Self {
+        Self {
+            ops: Vec::new(),
+            details: Vec::new(),
+            blocks: Vec::new(),
+            by_start: HashMap::default(),
+            pages: HashMap::default(),
+            factory: InstructionInfoFactory::new(),
+            trace: 0,
+            pages_run: Vec::new(),
+        }
+    }
+
+    /// Prepares for a trace. Growing a table moves it, which must not happen during a pause.
+    pub fn make_room(&mut self, ops: usize) {
+        if self.ops.len() > MAX_OPS || self.pages.len() > MAX_PAGES {
+            *self = Self::new();
+        }
+        self.ops.reserve(ops);
+        self.details.reserve(ops);
+        self.blocks.reserve(ops / 2);
+        self.by_start.reserve(ops / 2);
+    }
+
+    pub fn begin_trace(&mut self) {
+        self.trace += 1;
+        self.pages_run.clear();
+    }
+
+    /// The block at `address`. `after` is the block before it, and whether that one took its branch.
+    #[inline(always)]
+    pub fn block_at(&mut self, tid: Tid, address: u64, after: Option<(u32, bool)>) -> Result<u32, End> {
+        let guess = after.map(|(before, taken)| self.blocks[before as usize].successors[usize::from(taken)]);
+        let id = match guess {
+            Some(id) if self.blocks[id as usize].start == address && address != DROPPED => id,
+            _ => {
+                let id = self.find_or_decode(tid, address)?;
+                if let Some((before, taken)) = after {
+                    self.blocks[before as usize].successors[usize::from(taken)] = id;
+                }
+                id
+            }
+        };
+        let block = &mut self.blocks[id as usize];
+        if block.trace != self.trace {
+            block.trace = self.trace;
+            self.pages_run.extend([page_of(block.start), page_of(block.end - 1)]);
+        }
+        Ok(id)
+    }
+
+    #[inline(never)]
+    fn find_or_decode(&mut self, tid: Tid, start: u64) -> Result<u32, End> {
+        if let Some(&id) = self.by_start.get(&start) {
+            return Ok(id);
+        }
+        let first_op = self.ops.len();
+        let (mut last, mut end, mut cost) = (start, start, 0);
+        while self.ops.len() - first_op < MAX_BLOCK && page_of(end) == page_of(start) {
+            let instruction = match self.instruction_at(tid, end) {
+                Ok(instruction) => instruction,
+                Err(end) if self.ops.len() == first_op => return Err(end),
+                Err(_) => break,
+            };
+            let (op, detail) = decode(instruction, &mut self.factory);
+            self.ops.push(op);
+            self.details.push(detail);
+            cost += timing::cost_of(&instruction);
+            (last, end) = (end, instruction.next_ip());
+            if instruction.flow_control() != FlowControl::Next {
+                break;
+            }
+        }
+        let id = self.blocks.len() as u32;
+        let (first_op, length) = (first_op as u32, (self.ops.len() - first_op) as u16);
+        self.blocks.push(Block { start, last, end, first_op, length, cost, successors: [id; 2], trace: 0 });
+        self.by_start.insert(start, id);
+        for page in page_of(start)..=page_of(end - 1) {
+            self.page(tid, page)?.blocks.push(id);
+        }
+        Ok(id)
+    }
+
+    fn instruction_at(&mut self, tid: Tid, address: u64) -> Result<Instruction, End> {
+        // Before BMI1 and LZCNT, the CPU runs `tzcnt` as `bsf` and `lzcnt` as `bsr`.
+        let options = if is_x86_feature_detected!("bmi1") { 0 } else { DecoderOptions::NO_MPFX_0FBC }
+            | if is_x86_feature_detected!("lzcnt") { 0 } else { DecoderOptions::NO_MPFX_0FBD };
+        let mut bytes = [0; MAX_INSTRUCTION];
+        let offset = address as usize % PAGE;
+        let mut length = MAX_INSTRUCTION.min(PAGE - offset);
+        bytes[..length].copy_from_slice(&self.page(tid, page_of(address))?.bytes[offset..offset + length]);
+        if length < MAX_INSTRUCTION
+            && let Ok(next) = self.page(tid, page_of(address) + 1)
+        {
+            bytes[length..].copy_from_slice(&next.bytes[..MAX_INSTRUCTION - length]);
+            length = MAX_INSTRUCTION;
+        }
+        let decode = |options| Decoder::with_ip(64, &bytes[..length], address, options).decode();
+        let instruction = decode(options);
+        // Intel and AMD disagree about a branch with an operand-size prefix.
+        let disputed = instruction.flow_control() != FlowControl::Next
+            && bytes[..instruction.len()].contains(&0x66)
+            && decode(options | DecoderOptions::AMD).code() != instruction.code();
+        if instruction.is_invalid() || disputed { Err(End::UnsupportedInstruction) } else { Ok(instruction) }
+    }
+
+    fn page(&mut self, tid: Tid, page: u64) -> Result<&mut Page, End> {
+        use std::collections::hash_map::Entry;
+        Ok(match self.pages.entry(page) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let mut bytes = Box::new([0; PAGE]);
+                read_target(tid, page * PAGE as u64, &mut *bytes)?;
+                entry.insert(Page { bytes, blocks: Vec::new() })
+            }
+        })
+    }
+
+    /// Whether the code that the last trace ran is what the process holds. Drops the pages that are not.
+    pub fn confirm(&mut self, memory: &Memory) -> bool {
+        self.pages_run.sort_unstable();
+        self.pages_run.dedup();
+        let mut current = [0; PAGE];
+        let mut confirmed = true;
+        for number in &self.pages_run {
+            let Some(page) = self.pages.get(number) else { continue };
+            confirmed &= !memory.has_changed(*number, &*page.bytes);
+            if read_target(memory.tid(), number * PAGE as u64, &mut current).is_ok() && current == *page.bytes
+            {
+                continue;
+            }
+            confirmed = false;
+            for &id in &page.blocks {
+                self.by_start.remove(&std::mem::replace(&mut self.blocks[id as usize].start, DROPPED));
+            }
+            self.pages.remove(number);
+        }
+        confirmed
+    }
+}
