@@ -90,7 +90,7 @@ pub fn llvm_text(profile: &Path) -> String {
 }
 
 pub fn llvm_records(profile: &Path) -> Vec<Record> {
-    let (mut records, mut open) = (Vec::<Record>::new(), Vec::new());
+    let (mut records, mut open) = (Vec::<Record>::new(), Vec::<usize>::new());
     for line in llvm_text(profile).lines().filter(|line| !line.trim_start().starts_with('!')) {
         let depth = line.len() - line.trim_start().len();
         open.truncate(depth);
