@@ -7,6 +7,7 @@
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::num::NonZeroUsize;
 
+use foldhash::HashMap;
 use foldhash::fast::{FixedState, RandomState};
 use lru::LruCache;
 
@@ -63,21 +64,42 @@ impl Spell {
     }
 }
 
+/// How often something went wrong. Old trials fade, so that a change in the program's behaviour shows.
+#[derive(Clone, Copy, Default)]
+struct Rate {
+    trials: f32,
+    failures: f32,
+}
+
+impl Rate {
+    fn note(&mut self, failed: bool) {
+        let kept = if self.trials < 4096.0 { 1.0 } else { 0.5 };
+        *self = Self { trials: self.trials * kept + 1.0, failures: self.failures * kept + f32::from(failed) };
+    }
+
+    /// A quarter of a failure is assumed, so that a few trials prove nothing.
+    fn risk(self) -> f32 {
+        (self.failures + 0.25) / self.trials
+    }
+}
+
 #[derive(Clone, Copy)]
 struct History {
     latest: Spell,
-    sightings: f32,
-    /// Spells of a single sighting. As many again will have come and gone between two sightings.
-    blips: f32,
+    /// Of sightings, the spells of only one. As many again will have come and gone unseen.
+    blips: Rate,
+    /// Of consecutive sightings with no jump of the stack between them, those that differ.
+    steady_changes: Rate,
     latest_is_single: bool,
     site_changed: bool,
     function_changed: bool,
 }
 
 impl History {
-    /// The chance that a spell hides another caller. Half a blip is assumed, so a short history is weak.
-    fn risk(&self) -> f32 {
-        (self.blips + 0.5) / self.sightings
+    /// The chance that the caller at `moment` was not that of `spell`, which covers it.
+    fn risk(&self, spell: Spell, moment: Moment) -> f32 {
+        let steady = moment.steady_since <= spell.from || moment.time > spell.last;
+        self.blips.risk().min(if steady { self.steady_changes.risk() } else { 1.0 })
     }
 }
 
@@ -87,6 +109,8 @@ pub struct Joiner {
     histories: LruCache<Key, History, RandomState>,
     /// Ended spells that waiting chains may need, up to as many as there can be histories.
     ended: Vec<(Key, Spell)>,
+    /// How many of the waiting chains end in each key.
+    crowds: HashMap<Key, u32>,
     /// By thread: the stack range of its last copy, and since when it has been steady.
     threads: LruCache<u64, (u64, u64, u64), RandomState>,
     time: u64,
@@ -108,6 +132,7 @@ impl Joiner {
             matching_frames: matching_frames.max(1),
             histories,
             ended: Vec::new(),
+            crowds: HashMap::default(),
             threads,
             time: 0,
             new_keys: 0,
@@ -137,8 +162,15 @@ impl Joiner {
         self.ended.len() >= keys || self.new_keys > keys / 2
     }
 
-    /// Readies the history for [`Self::extend`], after any [`Self::learn`].
-    pub fn prepare(&mut self) {
+    /// Readies the history for [`Self::extend`], after any [`Self::learn`]. `waiting` gives the thread
+    /// and the outermost frames of every chain that is yet to be extended.
+    pub fn prepare<'a>(&mut self, waiting: impl Iterator<Item = (u64, &'a [Activation])>) {
+        self.crowds.clear();
+        for (thread, chain) in waiting {
+            if let Some(key) = self.key(thread, chain) {
+                *self.crowds.entry(key).or_default() += 1;
+            }
+        }
         self.ended.sort_unstable_by_key(|(key, spell)| (*key, spell.from));
     }
 
@@ -161,18 +193,23 @@ impl Joiner {
         chain: &mut Vec<Activation>,
         mut found: impl FnMut(Code, Mark),
     ) {
+        // Each sighting halves the chance that a second caller went unseen. The more chains stand or
+        // fall with this one, the smaller that chance must be.
+        let crowd = self.key(thread, chain).and_then(|key| self.crowds.get(&key)).copied().unwrap_or(0);
+        let needed = (crowd / 4).checked_ilog2().unwrap_or(0) as f32;
         let mut risk = 0.0;
         while chain.len() < MAX_DEPTH
             && let Some(key) = self.key(thread, chain)
-            && let Some(&history) = self.histories.get(&key)
+            && let Some(&history) = self.histories.get(&key).filter(|history| history.blips.trials >= needed)
         {
             let mut caller = history.latest.caller;
             if !history.site_changed {
                 found(caller.site, Mark::Joined);
-            } else if risk + history.risk() <= MAX_RISK
+            } else if risk + history.blips.risk().min(history.steady_changes.risk()) <= MAX_RISK
                 && let Some(spell) = self.spell_at(key, &history, moment)
+                && risk + history.risk(spell, moment) <= MAX_RISK
             {
-                risk += history.risk();
+                risk += history.risk(spell, moment);
                 caller = spell.caller;
                 found(caller.site, Mark::Joined);
             } else if !history.function_changed {
@@ -196,42 +233,39 @@ impl Joiner {
     fn sight(&mut self, key: Key, caller: Activation, moment: Moment) {
         let mut spell = Spell { caller, from: moment.steady_since, last: moment.time, open: true };
         let Some(history) = self.histories.get_mut(&key) else {
-            let (site_changed, function_changed) = (false, false);
             let history = History {
                 latest: spell,
-                sightings: 1.0,
-                blips: 0.0,
+                blips: Rate { trials: 1.0, failures: 0.0 },
+                steady_changes: Rate::default(),
                 latest_is_single: true,
-                site_changed,
-                function_changed,
+                site_changed: false,
+                function_changed: false,
             };
             self.histories.push(key, history);
             self.new_keys += 1;
             return;
         };
-        // Old evidence fades, so that a change in the program's behaviour shows.
-        if history.sightings >= 4096.0 {
-            history.sightings /= 2.0;
-            history.blips /= 2.0;
-        }
-        history.sightings += 1.0;
         let before = &mut history.latest;
-        if before.caller == caller {
+        let (changed, steady) = (before.caller != caller, moment.steady_since <= before.last);
+        history.blips.note(changed && history.latest_is_single);
+        if steady {
+            history.steady_changes.note(changed);
+        }
+        if !changed {
             before.last = moment.time;
             history.latest_is_single = false;
             return;
         }
         // With no jump of the stack between the two sightings, the change could lie anywhere between them.
-        if moment.steady_since <= before.last {
+        if steady {
             before.open = false;
             spell.from = moment.time;
         }
         history.site_changed = true;
         history.function_changed |=
             (before.caller.function, before.caller.sp) != (caller.function, caller.sp);
-        if history.latest_is_single {
-            history.blips += 1.0;
-        } else {
+        // A key that changes all the time would fill the list with spells that nothing can use.
+        if history.blips.risk().min(history.steady_changes.risk()) < 0.1 || history.blips.trials < 64.0 {
             self.ended.push((key, *before));
         }
         history.latest = spell;
@@ -270,7 +304,7 @@ mod tests {
     /// The sites of the extended chain, with `?` after those that are only a function.
     fn extend(joiner: &mut Joiner, thread: u64, moment: Moment, mut chain: Vec<Activation>) -> String {
         let mut sites: Vec<_> = chain.iter().map(|frame| format!("{:x}", frame.site.to_bits())).collect();
-        joiner.prepare();
+        joiner.prepare(std::iter::empty());
         joiner.extend(thread, moment, &mut chain, |site, mark| {
             sites.push(format!("{:x}{}", site.to_bits(), if mark == Mark::Joined { "" } else { "?" }));
         });
@@ -369,6 +403,25 @@ mod tests {
         assert_eq!(joined[51], "1 2 3 4 5 6 a");
     }
 
+    #[test]
+    fn a_descent_that_is_seen_to_start_only_once_keeps_its_caller() {
+        let rounds = [&["5 6 a/9", "5 6 a/9", "1 2"][..], &["5 6 b/9", "1 2"]].concat().repeat(50);
+        let joined = in_one_thread(&[&rounds, &["5 6 a/9", "4 5", "1 2", "4 5", "1 2", "5 6 b/9"]]);
+        assert_eq!([&joined[251], &joined[253]], ["4 5 6 a", "4 5 6"]);
+    }
+
+    #[test]
+    fn one_sighting_does_not_supply_a_crowd() {
+        let mut joiner = Joiner::new(8, 1);
+        let mut supplies_a_hundred = || {
+            let (moment, mut truncated) = (learn(&mut joiner, 0, &chain("1 2")), chain("1"));
+            joiner.prepare(std::iter::repeat_n((0, &truncated[..]), 100));
+            joiner.extend(0, moment, &mut truncated, |_, _| {});
+            truncated.len() == 2
+        };
+        assert_eq!([(); 4].map(|()| supplies_a_hundred()), [false, false, false, true]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -383,7 +436,7 @@ mod tests {
                     frames.iter().map(|&(function, sp)| Activation { function, sp, site: Code::from_bits(function) }).collect();
                 seen.extend(frames.windows(2).map(|pair| (pair[0], pair[1])));
                 let moment = learn(&mut joiner, 0, &chain);
-                joiner.prepare();
+                joiner.prepare(std::iter::empty());
                 joiner.extend(0, moment, &mut chain, |_, _| {});
                 prop_assert!(chain.windows(2).all(|pair| seen.contains(&((pair[0].function, pair[0].sp), (pair[1].function, pair[1].sp)))));
                 prop_assert!(chain.len() < frames.len() + 9 && joiner.histories.len() <= 8);

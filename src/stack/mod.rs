@@ -50,7 +50,7 @@ pub struct Statistics {
     pub total: u64,
     /// Stacks that reach their thread's entry or `main`, joined ones included. Ready chains count as such.
     pub complete: u64,
-    /// Stacks that joining made complete.
+    /// Complete stacks that have joined frames.
     pub joined: u64,
     /// Stacks that joining made longer, but not complete.
     pub partly_joined: u64,
@@ -246,7 +246,8 @@ impl Stacks {
     }
 
     fn join_oldest(&mut self, count: usize) {
-        self.joiner.prepare();
+        let ends = self.waiting_ends.make_contiguous().chunks(self.settings.matching_frames);
+        self.joiner.prepare(self.waiting.iter().map(|waiting| waiting.thread).zip(ends));
         for _ in 0..count {
             let Some(Waiting { credit, thread, moment, depth, steps }) = self.waiting.pop_front() else {
                 break;
@@ -267,9 +268,9 @@ impl Stacks {
     fn finish(&mut self, credit: Credit, seen: usize) {
         self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, false);
         let added = self.frames.len() - seen;
-        let complete = self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY)
-            || self.ends_in_main(self.frames.len());
-        let joined = complete && added > 0 && !self.ends_in_main(seen);
+        let complete =
+            self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY) || self.ends_in_main();
+        let joined = complete && added > 0;
         let (partly_joined, joined_frames) = ((added > 0 && !complete).into(), added as u64);
         self.count(
             credit,
@@ -288,10 +289,10 @@ impl Stacks {
         }
     }
 
-    /// Whether the innermost `depth` frames reach `main`, which will do as a thread's entry: its frame is
+    /// Whether the sample in hand reaches `main`, which will do as a thread's entry: its frame is
     /// often larger than any copy, so that no sample sees the few frames of the C library above it.
-    fn ends_in_main(&mut self, depth: usize) -> bool {
-        let mut outermost = self.frames[..depth].iter().rev().take(3);
+    fn ends_in_main(&mut self) -> bool {
+        let mut outermost = self.frames.iter().rev().take(3);
         outermost
             .any(|&(site, _)| self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset)))
     }

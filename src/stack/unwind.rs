@@ -88,6 +88,21 @@ impl Registers {
         Some((ip, Self::X86_64(registers)))
     }
 
+    /// Returns from a function that has not yet set its frame pointer, or has already restored its
+    /// caller's, if the top of the stack looks like that. The frame pointer would skip a caller there.
+    fn leave_frameless(
+        &mut self,
+        read: &mut impl FnMut(u64) -> Result<u64, ()>,
+        is_caller: &mut impl FnMut(u64) -> bool,
+    ) -> Option<FrameAddress> {
+        let Self::X86_64(registers) = self else { return None };
+        let pushed = read(registers.sp()) == Ok(registers.bp());
+        let slot = registers.sp().checked_add(if pushed { 8 } else { 0 })?;
+        let caller = read(slot).ok().filter(|&address| is_caller(address))?;
+        *registers = UnwindRegsX86_64::new(caller, slot.checked_add(8)?, registers.bp());
+        FrameAddress::from_return_address(caller)
+    }
+
     fn sp(&self) -> u64 {
         match self {
             Self::X86_64(registers) => registers.sp(),
@@ -146,7 +161,17 @@ impl Unwinder {
                 // The vDSO and JIT code keep frame pointers.
                 None => {
                     guessed = true;
-                    self.step(None, address, &mut registers, &mut read)
+                    let mut is_caller = |address: u64| {
+                        let site = binaries.code(locate(RuntimeAddress(address.wrapping_sub(1))));
+                        binaries
+                            .tables(site)
+                            .is_some_and(|tables| tables.may_call_undescribed_code(site.offset))
+                    };
+                    let frameless = !address.is_return_address();
+                    match frameless.then(|| registers.leave_frameless(&mut read, &mut is_caller)).flatten() {
+                        Some(caller) => Ok(Some(caller)),
+                        None => self.step(None, address, &mut registers, &mut read),
+                    }
                 }
                 Some(Some(rules)) if rules.function.is_some() || !address.is_return_address() => {
                     guessed = rules.function.is_none();

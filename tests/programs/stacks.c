@@ -55,7 +55,7 @@ FUNCTION void split(int depth) {
 #define CALLER(name, size, call)                                                                               \
     FUNCTION void name(void) {                                                                                 \
         char frame[size];                                                                                      \
-        frame[0] = __COUNTER__;                                                                                \
+        memset(frame, __COUNTER__, size);                                                                      \
         call;                                                                                                  \
         KEEP(frame);                                                                                           \
     }
@@ -63,9 +63,9 @@ CALLER(morning, 64, descend(300))
 CALLER(evening, 64, descend(300))
 CALLER(left, 64, even(below(150)))
 CALLER(right, 64, even(below(150)))
-CALLER(huge, 16384, work(100))
+CALLER(huge, 16384, work(3000))
 CALLER(above_huge, 64, huge())
-CALLER(beside_huge, 64, work(100))
+CALLER(also_above_huge, 64, huge())
 
 /* Tiny functions, which spend their time in prologues, epilogues, tail calls, the PLT and the vDSO. */
 FUNCTION void tiny(void) { __asm__ volatile(""); }
@@ -80,7 +80,7 @@ static void mutual(void) { even(below(600)); }
 static void phases(void) { morning(), evening(); }
 static void tree(void) { split(40); }
 static void twins(void) { below(5) ? left() : right(); }
-static void large(void) { above_huge(), beside_huge(); }
+static void large(void) { above_huge(), also_above_huge(); }
 static void edges(void) {
     for (int i = 0; i < 1000; i++) calls_jumps(), asks_time(), aligns(), KEEP(&i);
 }
