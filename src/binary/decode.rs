@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 
 use super::elf::{Elf, Machine};
 use crate::address::LinkAddress;
@@ -43,6 +43,23 @@ impl Kind {
     }
 }
 
+/// The sort of work that an instruction does, which hints at how long it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    /// Arithmetic or a move, on registers alone.
+    Register,
+    /// A comparison of registers, which CPUs fuse with the jump after it.
+    Compare,
+    /// A read or write of the stack, which is nearly always in the cache.
+    Stack,
+    /// A write to other memory.
+    Store,
+    /// A read of other memory.
+    Load,
+    /// A division, an atomic or repeated operation, a barrier or a system call.
+    Slow,
+}
+
 /// One machine instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
@@ -52,6 +69,8 @@ pub struct Instruction {
     pub length: u8,
     /// What it does to the flow of control.
     pub kind: Kind,
+    /// The sort of work that it does.
+    pub work: Work,
     /// Where a direct jump or call goes.
     pub target: Option<LinkAddress>,
 }
@@ -124,9 +143,36 @@ fn x86(bits: u32, code: &[u8], start: LinkAddress) -> Result<Vec<Instruction>, D
         };
         let direct = matches!(kind, Kind::ConditionalJump | Kind::Jump | Kind::Call);
         let target = direct.then(|| LinkAddress(decoded.near_branch_target()));
-        instructions.push(Instruction { address, length: decoded.len() as u8, kind, target });
+        instructions.push(Instruction {
+            address,
+            length: decoded.len() as u8,
+            kind,
+            work: x86_work(&decoded),
+            target,
+        });
     }
     Ok(instructions)
+}
+
+fn x86_work(instruction: &iced_x86::Instruction) -> Work {
+    use Mnemonic::*;
+    let memory = instruction.op_kinds().position(|kind| kind == OpKind::Memory);
+    match (instruction.mnemonic(), memory) {
+        _ if instruction.has_lock_prefix() || instruction.is_string_instruction() => Work::Slow,
+        (
+            Div | Idiv | Divsd | Divss | Divpd | Divps | Vdivsd | Vdivss | Vdivpd | Vdivps | Fdiv | Fdivp,
+            _,
+        )
+        | (Sqrtsd | Sqrtss | Sqrtpd | Sqrtps | Vsqrtsd | Vsqrtss | Vsqrtpd | Vsqrtps | Fsqrt, _)
+        | (Syscall | Pause | Mfence | Lfence | Cpuid | Rdtsc | Rdtscp | Rdrand, _)
+        | (Xchg, Some(_)) => Work::Slow,
+        (Push | Pop, _) => Work::Stack,
+        (Cmp | Test, None) => Work::Compare,
+        (Lea | Nop, _) | (_, None) => Work::Register,
+        _ if matches!(instruction.memory_base(), Register::RSP | Register::ESP) => Work::Stack,
+        (Cmp | Test | Call | Jmp, _) | (_, Some(1..)) => Work::Load,
+        (_, Some(0)) => Work::Store,
+    }
 }
 
 fn aarch64(code: &[u8], start: LinkAddress) -> Result<Vec<Instruction>, DecodeError> {
@@ -169,7 +215,28 @@ fn aarch64_word(word: u32, address: LinkAddress) -> Instruction {
     } else {
         (Kind::Plain, None)
     };
-    Instruction { address, length: 4, kind, target }
+    Instruction { address, length: 4, kind, work: aarch64_work(word), target }
+}
+
+fn aarch64_work(word: u32) -> Work {
+    let is = |mask: u32, value: u32| word & mask == value;
+    let division = is(0x7fe0_f800, 0x1ac0_0800) || is(0xff20_fc00, 0x1e20_1800);
+    let atomic = is(0x3f00_0000, 0x0800_0000) || is(0x3f20_0c00, 0x3820_0000);
+    let barrier_or_system_call = is(0xffff_f09f, 0xd503_309f) || is(0xffe0_001f, 0xd400_0001);
+    if division || atomic || barrier_or_system_call {
+        Work::Slow
+    } else if is(0x0a00_0000, 0x0800_0000) {
+        // A load or a store. Bits 5 to 9 name its base: 29 is the frame pointer, and 31 the stack pointer.
+        match (word >> 5 & 31, word >> 22 & 1) {
+            (29 | 31, _) => Work::Stack,
+            (_, 0) => Work::Store,
+            _ => Work::Load,
+        }
+    } else if is(0x3f00_001f, 0x3100_001f) || is(0x3f00_001f, 0x2b00_001f) {
+        Work::Compare // CMP and CMN, with an immediate or a register
+    } else {
+        Work::Register
+    }
 }
 
 #[cfg(test)]
@@ -228,6 +295,37 @@ mod tests {
             (0xd420_7d00, Kind::Trap, None),                    // brk #1000
         ] {
             assert_eq!(kinds(Machine::Aarch64, &word.to_le_bytes()), [(kind, target)], "{word:x}");
+        }
+    }
+
+    #[test]
+    fn instructions_are_sorted_by_their_work() {
+        let work = |machine, code: &[u8]| decode_bytes(machine, code, START).unwrap()[0].work;
+        let x86: [(&[u8], _); 8] = [
+            (&[0x48, 0x8d, 0x47, 0x01], Work::Register), // lea 1(%rdi),%rax
+            (&[0x85, 0xc0], Work::Compare),              // test %eax,%eax
+            (&[0x8b, 0x04, 0x24], Work::Stack),          // mov (%rsp),%eax
+            (&[0x89, 0x07], Work::Store),                // mov %eax,(%rdi)
+            (&[0x8b, 0x07], Work::Load),                 // mov (%rdi),%eax
+            (&[0x80, 0x3f, 0x00], Work::Load),           // cmpb $0,(%rdi)
+            (&[0xf7, 0xf1], Work::Slow),                 // div %ecx
+            (&[0xf0, 0xff, 0x07], Work::Slow),           // lock incl (%rdi)
+        ];
+        for (code, expected) in x86 {
+            assert_eq!(work(Machine::X86_64, code), expected, "{code:x?}");
+        }
+        for (word, expected) in [
+            (0x8b01_0000_u32, Work::Register), // add x0, x0, x1
+            (0xf100_041f, Work::Compare),      // cmp x0, #1
+            (0xeb01_001f, Work::Compare),      // cmp x0, x1
+            (0xa9bf_7bfd, Work::Stack),        // stp x29, x30, [sp, #-16]!
+            (0xf900_0001, Work::Store),        // str x1, [x0]
+            (0xf940_0001, Work::Load),         // ldr x1, [x0]
+            (0x9ac1_0800, Work::Slow),         // udiv x0, x0, x1
+            (0xf8e1_0002, Work::Slow),         // ldaddal x1, x2, [x0]
+            (0xd503_3bbf, Work::Slow),         // dmb ish
+        ] {
+            assert_eq!(work(Machine::Aarch64, &word.to_le_bytes()), expected, "{word:x}");
         }
     }
 

@@ -1,76 +1,103 @@
 //! Estimates how often code ran from samples, which only say where time went.
 //!
-//! All instructions of a basic block run equally often, so a block's count is its samples divided by
-//! its instructions.
+//! Each block's samples are a rough clue to its count (`clues`). Control leaves a block as often as it
+//! enters (`graph`), so the likeliest balanced flow (`network`) lets neighbours correct one another. Stacks
+//! then carry the estimates between callers and callees (`calls`).
 
-use std::collections::BTreeMap;
+mod calls;
+mod clues;
+mod function;
+mod graph;
+mod network;
 
+use rayon::prelude::*;
+
+use self::calls::Stacks;
+use self::function::Function;
 use super::flow::{Flow, Range, Transfer};
 use crate::address::LinkAddress;
-use crate::binary::decode::{Instruction, Kind, decode};
+use crate::binary::decode::decode;
 use crate::binary::elf::Elf;
 use crate::binary::symbols::Symbols;
 use crate::counts::Counts;
 
-/// The count that one sample gives a block of one instruction. Profiles hold whole numbers.
+/// Profiles hold whole numbers, and estimates are often a fraction of a sample.
 const COUNT_PER_SAMPLE: f64 = 1000.0;
+/// Code with less is left out of the profile, for the compiler to judge.
+const LEAST_ESTIMATE: f64 = 0.01;
+/// Samples gather on about one instruction in this many, since a CPU retires several at once.
+const RETIRED_TOGETHER: f64 = 4.0;
 
 /// The executions that best explain the samples in `counts`.
 pub fn infer(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
-    let scale = COUNT_PER_SAMPLE / counts.unit();
-    let mut hits: BTreeMap<_, _> = (counts.hits.iter())
-        .filter_map(|(&offset, weight)| Some((elf.link_address(offset)?, weight.total() * scale)))
+    let unit = counts.unit();
+    let mut hits: Vec<_> = (counts.hits.iter())
+        .filter_map(|(&offset, weight)| Some((elf.link_address(offset)?, weight.total() / unit)))
         .collect();
-    let mut flow = Flow::default();
-    while let Some((&address, &weight)) = hits.first_key_value() {
-        let function = symbols.containing(address).map(|symbol| symbol.start..symbol.end());
-        match function.and_then(|range| decode(elf, range).ok()) {
-            Some(code) => {
-                add_function(&code, &hits, symbols, &mut flow);
-                hits = hits.split_off(&code[code.len() - 1].end());
-            }
-            None => {
-                flow.ranges.push(Range { first: address, last: address, count: weight as u64 / 4 });
-                hits.pop_first();
-            }
-        }
+    hits.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    let mut seen: Vec<_> = (counts.calls.iter())
+        .filter_map(|(call, weight)| {
+            Some((elf.link_address(call.site), elf.link_address(call.callee)?, weight.total() / unit))
+        })
+        .collect();
+    seen.retain(|&(.., samples)| samples > 0.0);
+    seen.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)).then(a.2.total_cmp(&b.2)));
+
+    let addresses = hits.iter().map(|hit| hit.0).chain(seen.iter().filter_map(|call| call.0));
+    let mut functions: Vec<_> = (function_ranges(addresses.collect(), symbols).into_par_iter())
+        .filter_map(|range| {
+            let code = decode(elf, range.clone()).ok()?;
+            let [first, end] = [range.start, range.end].map(|at| hits.partition_point(|hit| hit.0 < at));
+            let mut function = Function::new(range, &code, &hits[first..end]);
+            function.estimate();
+            Some(function)
+        })
+        .collect();
+    let stacks = Stacks::new(&functions, &seen);
+    if !seen.is_empty() {
+        stacks.share_clues(&mut functions);
+        functions.par_iter_mut().for_each(Function::estimate);
     }
-    share_out_heads(&mut flow);
+
+    let mut flow = Flow::default();
+    for function in &functions {
+        flow.ranges.extend(function.blocks.iter().enumerate().filter_map(|(index, block)| {
+            Some(Range { first: block.first, last: block.last, count: whole(function.count(index))? })
+        }));
+    }
+    flow.transfers.extend(stacks.calls(&functions).into_iter().filter_map(|calls| {
+        Some(Transfer { from: calls.from, to: functions[calls.to].range.start, count: whole(calls.count)? })
+    }));
+    hits.retain(|&(address, _)| calls::containing(&functions, address).is_none());
+    add_undecoded(&hits, symbols, &mut flow);
     flow
 }
 
-/// Each function has one transfer from nowhere, for its whole head count. Its callers take that over.
-fn share_out_heads(flow: &mut Flow) {
-    flow.transfers.sort_unstable_by_key(|transfer| (transfer.to, transfer.from));
-    for group in flow.transfers.chunk_by_mut(|a, b| a.to == b.to) {
-        if let [head @ Transfer { from: None, .. }, calls @ ..] = group {
-            head.count = head.count.saturating_sub(calls.iter().map(|call| call.count).sum());
-        }
-    }
-    flow.transfers.retain(|transfer| transfer.count > 0);
+/// The functions that hold `addresses`, in order and apart.
+fn function_ranges(mut addresses: Vec<LinkAddress>, symbols: &Symbols) -> Vec<std::ops::Range<LinkAddress>> {
+    addresses.sort_unstable();
+    let mut ranges: Vec<_> = (addresses.into_iter())
+        .filter_map(|address| symbols.containing(address).map(|symbol| symbol.start..symbol.end()))
+        .collect();
+    ranges.dedup_by(|next, kept| next.start < kept.end);
+    ranges
 }
 
-fn add_function(code: &[Instruction], hits: &BTreeMap<LinkAddress, f64>, symbols: &Symbols, flow: &mut Flow) {
-    let mut targets: Vec<_> = code.iter().filter_map(|instruction| instruction.target).collect();
-    targets.sort_unstable();
-    let same_block = |a: &Instruction, b: &Instruction| {
-        (matches!(a.kind, Kind::Plain | Kind::Padding) || a.kind.is_call())
-            && targets.binary_search(&b.address).is_err()
-    };
-    let mut head = None;
-    for block in code.chunk_by(same_block) {
-        let (first, last) = (block[0], block[block.len() - 1]);
-        let samples: f64 = hits.range(first.address..last.end()).map(|(_, weight)| weight).sum();
-        let count = (samples / block.len() as f64) as u64;
-        if count == 0 {
-            continue;
+/// Where instructions are not known, each sampled address stands for itself, and a function's first for its head.
+fn add_undecoded(hits: &[(LinkAddress, f64)], symbols: &Symbols, flow: &mut Flow) {
+    let mut entered = None;
+    for &(address, samples) in hits {
+        let Some(count) = whole(samples / RETIRED_TOGETHER) else { continue };
+        flow.ranges.push(Range { first: address, last: address, count });
+        if let Some(to) = symbols.containing(address).map(|symbol| symbol.start)
+            && entered.replace(to) != Some(to)
+        {
+            flow.transfers.push(Transfer { from: None, to, count });
         }
-        head.get_or_insert(count);
-        flow.ranges.push(Range { first: first.address, last: last.address, count });
-        flow.transfers.extend(block.iter().filter_map(|call| {
-            let to = call.target.filter(|&to| call.kind.is_call() && !symbols.starting_at(to).is_empty())?;
-            Some(Transfer { from: Some(call.address), to, count })
-        }));
     }
-    flow.transfers.push(Transfer { from: None, to: code[0].address, count: head.unwrap_or(0) });
+}
+
+/// A count as profiles give it, unless it is too small to tell from none.
+fn whole(estimate: f64) -> Option<u64> {
+    (estimate >= LEAST_ESTIMATE).then_some((estimate * COUNT_PER_SAMPLE) as u64)
 }
