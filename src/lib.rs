@@ -4,10 +4,20 @@
 
 pub mod address;
 pub mod binary;
+pub mod cli;
 pub mod counts;
 pub mod export;
 pub mod format;
+pub mod ingest;
+pub mod log_output;
+pub mod output;
+pub mod perf;
+pub mod pipeline;
 pub mod process;
 pub mod profile;
+pub mod settings;
+pub mod source;
 pub mod stack;
+pub mod tally;
 pub mod trace;
+pub mod verdict;

@@ -1,1 +1,8 @@
 //! The recorded processes and what is mapped in them.
+
+pub mod host;
+pub mod hugepage;
+pub mod resolve;
+pub mod space;
+pub mod store;
+pub mod table;

@@ -1,0 +1,170 @@
+//! The command line, as it is typed. [`Settings`](crate::settings::Settings) is what it comes to.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{ArgGroup, Args, Parser, value_parser};
+
+use crate::format::Format;
+use crate::source::plan::CallGraph;
+
+const EXAMPLES: &str = "\
+Examples:
+  afdo-live -- ./app input.txt          Profile a command from start to end
+  afdo-live --pid 1234                  Attach; `kill -USR1` writes a profile at once
+  perf record -b -o - ./app | afdo-live --stdin
+  afdo-live --input perf.data --binary ./app --format gcc
+
+Then rebuild with the flag that it prints, such as
+  clang -O2 -fprofile-sample-use=afdo-profiles/app.prof ...
+  gcc -O2 -fauto-profile=afdo-profiles/app.afdo ...
+
+Exit status: 0 if a usable profile was written, 1 if none could be, 2 for a wrong call.
+A launched command's own failure is passed on.";
+
+/// Keeps a fresh AutoFDO profile of a running program on disk, for GCC, Clang and rustc
+#[derive(Debug, Parser)]
+#[command(name = "afdo-live", version, after_help = EXAMPLES, arg_required_else_help = true)]
+pub struct Cli {
+    /// What to record.
+    #[command(flatten)]
+    pub input: InputArgs,
+    /// What to write.
+    #[command(flatten)]
+    pub output: OutputArgs,
+    /// How to sample.
+    #[command(flatten)]
+    pub sampling: SamplingArgs,
+}
+
+/// The ways in, and how long to record.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "What to record", about = None)]
+#[command(group(ArgGroup::new("way-in").required(true).args(["pid", "input", "stdin", "command"])))]
+pub struct InputArgs {
+    /// Attach to a running process, with all its threads and children. Repeatable
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i32::MAX.into()))]
+    pub pid: Vec<u32>,
+    /// Convert a file that `perf record` wrote. Repeatable
+    #[arg(short, long, value_name = "FILE", num_args = 1..)]
+    pub input: Vec<PathBuf>,
+    /// Read the stream of `perf record -o -` while it runs
+    #[arg(long)]
+    pub stdin: bool,
+    /// Launch a command, and record it from its first instruction
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
+    /// Time between rolls, each of which publishes all that has been counted [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub interval: Option<Duration>,
+    /// Stop after this long, and end a launched command [default: when the target or input ends]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub duration: Option<Duration>,
+}
+
+/// What to write, and where.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "What to write", about = None)]
+pub struct OutputArgs {
+    /// The output folder [default: afdo-profiles]
+    #[arg(short, long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Formats, separated by commas [default: that of the compiler that built each binary]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub format: Vec<Format>,
+    /// The major release of GCC that will read the profile [default: the one that built the binary]
+    #[arg(long, value_name = "N", value_parser = gcc_release)]
+    pub gcc_version: Option<u32>,
+    /// Profile only this binary, and read it from here. Repeatable
+    #[arg(long, value_name = "PATH")]
+    pub binary: Vec<PathBuf>,
+    /// Also look here for binaries and debug files, by build id or name. Repeatable
+    #[arg(long, value_name = "DIR")]
+    pub debug_dir: Vec<PathBuf>,
+    /// Ask the servers in DEBUGINFOD_URLS for debug files that are not on this machine
+    #[arg(long)]
+    pub debuginfod: bool,
+    /// Keep each function's counts apart by caller, in LLVM's formats
+    #[arg(long)]
+    pub context_sensitive: bool,
+    /// Write functions that share a name as #file#name, for openEuler's GCC
+    #[arg(long)]
+    pub qualified_names: bool,
+    /// The least share of samples that must lie in a known mapping [default: 95]
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub min_mapped: Option<f64>,
+    /// Rolls kept in history/ [default: 10]
+    #[arg(long, value_name = "N")]
+    pub keep: Option<usize>,
+    /// Print only warnings and errors
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+/// How to sample, and what to do with stacks.
+#[derive(Debug, Args)]
+#[command(next_help_heading = "How to sample", about = None)]
+pub struct SamplingArgs {
+    /// An event, spelt as for `perf record`. Repeatable [default: the best that the machine has]
+    #[arg(short, long)]
+    pub event: Vec<String>,
+    /// Samples a second [default: within 1% cost when attached, denser for a command]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = frequency, conflicts_with = "count")]
+    pub freq: Option<u64>,
+    /// Occurrences of the event between samples
+    #[arg(short, long, value_name = "PERIOD", value_parser = value_parser!(u64).range(1..1 << 63))]
+    pub count: Option<u64>,
+    /// Record the CPU's branch stacks with the events of -e
+    #[arg(short, long)]
+    pub branch_any: bool,
+    /// Stacks: none, fp, lbr or dwarf[,BYTES] [default: dwarf,4096, or none with branch records]
+    #[arg(long, value_name = "MODE")]
+    pub call_graph: Option<CallGraph>,
+    /// Make branch traces in software, which pauses threads briefly [default: for a command, without branch hardware]
+    #[arg(long, overrides_with = "no_trace")]
+    pub trace: bool,
+    /// Make no software traces
+    #[arg(long)]
+    pub no_trace: bool,
+    /// The share of the target's time that tracing may cost [default: 1 when attached]
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub trace_budget: Option<f64>,
+    /// Memory for completing truncated stacks; 0 turns that off [default: 8MiB]
+    #[arg(long, value_name = "SIZE")]
+    pub join_cache: Option<ByteSize>,
+    /// How many frames two stacks must share to be joined [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    pub join_frames: Option<u16>,
+    /// Keep each joined stack also as it was, under an [unjoined] root
+    #[arg(long)]
+    pub keep_unjoined: bool,
+}
+
+/// A time such as `90s` or `10m`. A bare number is seconds.
+fn time(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.filter(|time| (Duration::from_millis(1)..LONGEST).contains(time))
+        .ok_or("use a time such as 500ms, 90s or 10m".into())
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_end_matches('%').parse().ok();
+    number.filter(|number| (0.0..=100.0).contains(number)).ok_or("use a percentage from 0 to 100".into())
+}
+
+fn frequency(text: &str) -> Result<u64, String> {
+    let hertz = if text == "max" { Some(u64::MAX) } else { text.parse().ok() };
+    hertz.filter(|&hertz| hertz > 0).ok_or("use a whole number above zero, or max".into())
+}
+
+/// A release such as `14` or `14.2.0`.
+fn gcc_release(text: &str) -> Result<u32, String> {
+    let major = text.split('.').next().and_then(|major| major.parse().ok());
+    major
+        .filter(|major| (5..100).contains(major))
+        .ok_or("use GCC's major release, such as 12 or 16, not the version of its file format".into())
+}

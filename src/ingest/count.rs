@@ -1,0 +1,164 @@
+//! The counting tables. A branch costs one hash update, which later gives both its edge and its range.
+
+use foldhash::HashMap;
+
+use crate::address::{Branch, FileOffset, RuntimeAddress};
+use crate::counts::{Counts, Method, Run, Weight};
+use crate::perf::event::Event;
+use crate::perf::sample::{self, BranchEntry, Sample};
+use crate::process::resolve::{Resolver, Span};
+use crate::process::space::ModuleKey;
+use crate::tally::Tally;
+
+/// The counts of one module, event and method.
+#[derive(Clone, Default)]
+pub struct Table {
+    pub counts: Counts,
+    pub hugepage_samples: u64,
+    /// The times of its first and last samples.
+    pub seen: Option<(u64, u64)>,
+}
+
+/// All that has been counted since the last snapshot.
+#[derive(Clone, Default)]
+pub struct Counter {
+    /// What became of the records. Its binaries, events and stacks are filled in for a snapshot.
+    pub tally: Tally,
+    pub tables: HashMap<(ModuleKey, u16, Method), Table>,
+    pub samples_by_event: Vec<u64>,
+}
+
+/// A sample's weight. Its time picks its half, so that the choice is the same however a run is split up.
+#[inline]
+pub fn weight_of(sample: &Sample, event: &Event) -> Weight {
+    let mixed = (sample.time ^ sample.time >> 17).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    Weight::of_sample(event.weight.unwrap_or(sample.period) as f64, mixed >> 63 == 1)
+}
+
+#[inline]
+fn method_of(sample: &Sample, event: &Event) -> Method {
+    match (event.traces, event.has_all_branches() && !sample.branches.is_empty()) {
+        (true, _) => Method::Traces,
+        (false, true) => Method::Branches,
+        (false, false) => Method::Samples,
+    }
+}
+
+impl Counter {
+    /// Notes that a sample was read.
+    #[inline]
+    pub fn read(&mut self, event: Option<u16>) {
+        self.tally.samples += 1;
+        if let Some(index) = event.map(usize::from) {
+            if self.samples_by_event.len() <= index {
+                self.samples_by_event.resize(index + 1, 0);
+            }
+            self.samples_by_event[index] += 1;
+        }
+    }
+
+    /// Counts a sample's own address.
+    #[inline]
+    pub fn hit(&mut self, span: &Span, offset: FileOffset, sample: &Sample, index: u16, event: &Event) {
+        let table = self.tables.entry((span.module, index, method_of(sample, event))).or_default();
+        let weight = weight_of(sample, event);
+        table.counts.samples += 1;
+        table.counts.weight += weight;
+        *table.counts.hits.entry(offset).or_default() += weight;
+        table.hugepage_samples += u64::from(span.deduced);
+        table.seen.get_or_insert((sample.time, 0)).1 = sample.time;
+    }
+
+    /// Counts a sample's branches, each in the binaries at its two ends.
+    #[inline]
+    pub fn branches(&mut self, resolver: &mut Resolver, sample: &Sample, index: u16, event: &Event) {
+        let method = method_of(sample, event);
+        if method == Method::Samples {
+            return;
+        }
+        let (weight, dropped) = (weight_of(sample, event), &mut self.tally.dropped_branches);
+        let mut entries = sample.branches;
+        if let [newest, second, ..] = entries
+            && method == Method::Branches
+            && is_repeated(newest, second)
+        {
+            dropped.repeated += 1;
+            entries = &entries[1..];
+        }
+        // The source of the next newer branch, which ends this branch's range.
+        let mut newer: Option<(ModuleKey, FileOffset)> = None;
+        while let Some(entry) = entries.split_off_first() {
+            if sample::is_wrong_path(entry) {
+                dropped.wrong_path += 1;
+                continue;
+            }
+            let Branch { from, to } = sample::branch(entry);
+            let in_kernel = |address: RuntimeAddress| address.0 >> 63 == 1;
+            dropped.kernel += u64::from(in_kernel(from) || in_kernel(to));
+            let mut find = |address| resolver.find(address).ok();
+            let (target, source) = (find(to), find(from).map(|(span, offset)| (span.module, offset)));
+            if let Some((module, from)) =
+                source.filter(|source| target.is_none_or(|(span, _)| span.module != source.0))
+            {
+                let leaving = Run { from, to: FileOffset::OUTSIDE, end: FileOffset::OUTSIDE };
+                *self
+                    .tables
+                    .entry((module, index, method))
+                    .or_default()
+                    .counts
+                    .runs
+                    .entry(leaving)
+                    .or_default() += weight;
+            }
+            let end = std::mem::replace(&mut newer, source);
+            let Some((span, to)) = target else { continue };
+            let within = |place: Option<(ModuleKey, FileOffset)>| {
+                place.filter(|place| place.0 == span.module).map_or(FileOffset::OUTSIDE, |place| place.1)
+            };
+            let runs = &mut self.tables.entry((span.module, index, method)).or_default().counts.runs;
+            *runs.entry(Run { from: within(source), to, end: within(end) }).or_default() += weight;
+            if let Some(end) = within(source).inside() {
+                newer = Some((span.module, count_within(runs, &span, &mut entries, end, weight)));
+            }
+        }
+    }
+
+    /// The number of table entries.
+    pub fn entries(&self) -> usize {
+        self.tables.values().map(|table| table.counts.entries()).sum()
+    }
+}
+
+/// Counts the leading `entries` that stay within `span`, which is nearly all of them, and takes them off.
+/// `end` is the source of the next newer branch; the source of the last one counted is given back.
+#[inline]
+fn count_within(
+    runs: &mut HashMap<Run, Weight>,
+    span: &Span,
+    entries: &mut &[BranchEntry],
+    mut end: FileOffset,
+    weight: Weight,
+) -> FileOffset {
+    while let Some((entry, older)) = entries.split_first() {
+        let branch = sample::branch(entry);
+        let (Some(from), Some(to), false) =
+            (span.offset(branch.from), span.offset(branch.to), sample::is_wrong_path(entry))
+        else {
+            break;
+        };
+        let run = Run { from, to, end };
+        match runs.get_mut(&run) {
+            Some(sum) => *sum += weight,
+            None => drop(runs.insert(run, weight)),
+        }
+        (end, *entries) = (from, older);
+    }
+    end
+}
+
+/// Whether the hardware has recorded its newest branch twice. Only a short loop can truly repeat a branch.
+fn is_repeated(newest: &BranchEntry, second: &BranchEntry) -> bool {
+    const LONGEST_LOOP: u64 = 0x1000;
+    let branch = sample::branch(newest);
+    branch == sample::branch(second) && branch.from.0.wrapping_sub(branch.to.0) > LONGEST_LOOP
+}

@@ -1,0 +1,193 @@
+//! The recording in hand: its events, files and stacks. It credits one sample to them, and gives
+//! counts the names under which they outlive it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use foldhash::HashMap;
+
+use super::chunk::{Description, Entry};
+use super::count::{Counter, weight_of};
+use crate::address::RuntimeAddress;
+use crate::binary::Module;
+use crate::binary::identity::BinaryId;
+use crate::counts::Method;
+use crate::perf::event::Event;
+use crate::perf::names::without_core_kind;
+use crate::perf::sample::{self, Sample};
+use crate::process::resolve::{Miss, Resolver};
+use crate::process::store::Store;
+use crate::process::table::Process;
+use crate::stack::{self, Stack, StackCopy, Stacks};
+use crate::tally::{BinaryTally, Series, Tally};
+
+pub struct Recording {
+    pub store: Store,
+    /// Absent during a preview.
+    pub stacks: Option<Stacks>,
+    events: Vec<Event>,
+    /// The modules of stack frames since the last tally, which may have no sample of their own.
+    in_stacks: HashMap<BinaryId, Arc<Module>>,
+    /// What turns the recording's times into nanoseconds since 1970, roughly.
+    epoch: Option<u64>,
+    room: StackRoom,
+}
+
+/// Reused for the sample in hand.
+#[derive(Default)]
+struct StackRoom {
+    registers: Vec<u64>,
+    chain: Vec<RuntimeAddress>,
+}
+
+impl Recording {
+    pub fn new(store: Store, stacks: Stacks) -> Self {
+        let (events, in_stacks, room) = Default::default();
+        Self { store, stacks: Some(stacks), events, in_stacks, epoch: None, room }
+    }
+
+    pub fn describe(&mut self, description: Description) {
+        self.epoch = self.epoch.filter(|_| !description.events.is_empty());
+        (self.events, self.store.provenance) = (description.events, description.provenance);
+    }
+
+    #[inline]
+    pub fn parse<'a>(&self, entry: Entry, bytes: &'a [u8]) -> Option<(u16, Sample<'a>)> {
+        let index = entry.event?;
+        Some((index, Sample::parse(bytes, self.events.get(usize::from(index))?)?))
+    }
+
+    /// Counts a sample of the event at `index`, if its address lies in code that was mapped by `mapped_by`.
+    #[inline]
+    pub fn credit(
+        &mut self,
+        counter: &mut Counter,
+        (process, thread): (&mut Process, u64),
+        index: u16,
+        sample: &Sample,
+        mapped_by: u64,
+    ) -> Result<(), Miss> {
+        let event = &self.events[usize::from(index)];
+        let mut resolver = Resolver { process, tid: sample.tid, store: &mut self.store };
+        resolver.refresh(sample.ip, sample.time);
+        let (span, offset) = resolver.find(sample.ip)?;
+        if span.since > mapped_by {
+            return Err(Miss::Unmapped);
+        }
+        counter.hit(&span, offset, sample, index, event);
+        counter.branches(&mut resolver, sample, index, event);
+        // The timer samples that run beside traces bring the stacks.
+        if let Some(stacks) = self.stacks.as_mut().filter(|_| !event.traces)
+            && let Some(stack) = self.room.stack_of(sample, event)
+        {
+            let mut locate = |address| {
+                let place = resolver.place(address)?;
+                if !self.in_stacks.contains_key(&place.module.id) {
+                    self.in_stacks.insert(place.module.id.clone(), place.module.clone());
+                }
+                Some(place)
+            };
+            let weight = weight_of(sample, event);
+            stacks.add(
+                stack::Sample { event: index.into(), thread, weight, ip: sample.ip, stack },
+                &mut locate,
+            );
+        }
+        Ok(())
+    }
+
+    /// Counts the branches of a sample whose own address lies in no binary.
+    pub fn credit_branches(
+        &mut self,
+        counter: &mut Counter,
+        process: Option<&mut Process>,
+        index: u16,
+        sample: &Sample,
+    ) {
+        if let Some(process) = process {
+            let mut resolver = Resolver { process, tid: sample.tid, store: &mut self.store };
+            counter.branches(&mut resolver, sample, index, &self.events[usize::from(index)]);
+        }
+    }
+
+    /// The tally of `counter` and of the stacks so far. The modules that it refers to are added to `modules`.
+    pub fn tally(&mut self, counter: Counter, modules: &mut Vec<Arc<Module>>) -> Tally {
+        let Counter { mut tally, tables, samples_by_event } = counter;
+        for (index, event) in self.events.iter().enumerate() {
+            tally.add_event(&event.name, samples_by_event.get(index).copied().unwrap_or(0));
+        }
+        for ((key, index, method), table) in tables {
+            let module = self.store.module(key).clone();
+            let mut counted =
+                BinaryTally { hugepage_samples: table.hugepage_samples, ..BinaryTally::new(&module.path) };
+            if let Some((first, last)) = table.seen {
+                (counted.first_seen, counted.last_seen) = (self.wall_time(first), self.wall_time(last));
+            }
+            counted.series.insert(self.series(index.into(), method), table.counts);
+            tally.add_binary(&module.id, &Arc::new(counted), 1.0);
+            modules.push(module);
+        }
+        if let Some((trees, statistics)) = self.stacks.as_mut().map(Stacks::take) {
+            tally.stacks = statistics;
+            for (index, tree) in trees.iter().enumerate().filter(|(_, tree)| tree.entries() > 0) {
+                let series = self.series(index, Method::Samples);
+                for (id, call, weight) in tree.calls() {
+                    let counts = tally
+                        .binaries
+                        .get_mut(&id)
+                        .and_then(|binary| Arc::make_mut(binary).series.get_mut(&series));
+                    if let Some(counts) = counts {
+                        *counts.calls.entry(call).or_default() += weight;
+                    } else if let Some(module) = self.in_stacks.get(&id) {
+                        let mut caller = BinaryTally::new(&module.path);
+                        caller.series.entry(series.clone()).or_default().calls.insert(call, weight);
+                        tally.add_binary(&id, &Arc::new(caller), 1.0);
+                    }
+                }
+                Arc::make_mut(tally.trees.entry(series.event).or_default()).add(tree, 1.0);
+            }
+            modules.extend(self.in_stacks.drain().map(|(_, module)| module));
+        }
+        tally
+    }
+
+    fn series(&self, index: usize, method: Method) -> Series {
+        Series { event: without_core_kind(&self.events[index].name), method }
+    }
+
+    fn wall_time(&mut self, time: u64) -> u64 {
+        let epoch = self.epoch.get_or_insert_with(|| {
+            let start = self.store.provenance.modified.unwrap_or_else(SystemTime::now);
+            (start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
+                .wrapping_sub(time)
+        });
+        epoch.wrapping_add(time)
+    }
+}
+
+impl StackRoom {
+    /// What a sample holds about its callers, if anything.
+    #[inline]
+    fn stack_of<'a>(&'a mut self, sample: &Sample<'a>, event: &Event) -> Option<Stack<'a>> {
+        if !sample.registers.is_empty() && !sample.stack.is_empty() {
+            self.registers.clear();
+            self.registers.extend(sample.registers.iter().map(|&value| u64::from_le_bytes(value)));
+            return Some(Stack::Copy(StackCopy {
+                mask: event.register_mask,
+                registers: &self.registers,
+                bytes: sample.stack,
+            }));
+        }
+        self.chain.clear();
+        if event.has_branch_call_stacks() {
+            let returns = sample
+                .branches
+                .iter()
+                .map(|entry| RuntimeAddress(sample::branch(entry).from.0.wrapping_add(1)));
+            self.chain.extend([sample.ip].into_iter().chain(returns));
+        } else {
+            self.chain.extend(sample.user_chain());
+        }
+        (!self.chain.is_empty()).then_some(Stack::Chain(&self.chain))
+    }
+}

@@ -1,0 +1,79 @@
+//! `summary.json`: what was seen, what was dropped, and what was written.
+
+use serde::{Deserialize, Serialize};
+
+use crate::counts::Method;
+use crate::export::Compiler;
+use crate::format::Format;
+use crate::profile::branches::Dropped;
+use crate::stack;
+use crate::tally::{DroppedBranches, DroppedSamples, EventTotal, Records, Tally};
+use crate::verdict::Verdict;
+
+/// The file's name.
+pub const FILE: &str = "summary.json";
+
+/// The whole file. `docs/usage.md` describes each field.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "described for users in docs/usage.md")]
+pub struct Summary {
+    pub version: u32,
+    pub finished: bool,
+    pub samples: u64,
+    pub lost: u64,
+    pub mapped_percent: f64,
+    pub dropped: DroppedSamples,
+    pub dropped_branches: DroppedBranches,
+    pub records: Records,
+    pub events: Vec<EventTotal>,
+    pub stacks: stack::Statistics,
+    pub warnings: Vec<String>,
+    pub error: Option<String>,
+    pub binaries: Vec<BinarySummary>,
+}
+
+/// One build of one binary.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "described for users in docs/usage.md")]
+pub struct BinarySummary {
+    pub name: String,
+    pub path: String,
+    pub build_id: Option<String>,
+    pub samples: u64,
+    pub hugepage_samples: u64,
+    pub event: String,
+    pub method: Method,
+    pub verdict: Verdict,
+    pub advice: Vec<String>,
+    pub compiler: Option<Compiler>,
+    pub branch_records: Dropped,
+    pub files: Vec<String>,
+    /// The formats of the first of `files`, which are those without an event's suffix.
+    pub formats: Vec<Format>,
+}
+
+impl Summary {
+    /// The summary of `totals`, as yet without binaries or messages.
+    pub fn of(totals: &Tally) -> Self {
+        Self {
+            version: 1,
+            finished: false,
+            samples: totals.samples,
+            lost: totals.lost,
+            mapped_percent: totals.mapped_percent(),
+            dropped: totals.dropped.clone(),
+            dropped_branches: totals.dropped_branches.clone(),
+            records: totals.records.clone(),
+            events: totals.events.clone(),
+            stacks: totals.stacks.clone(),
+            warnings: Vec::new(),
+            error: None,
+            binaries: Vec::new(),
+        }
+    }
+
+    /// The binaries that have files, the most sampled first.
+    pub fn published(&self) -> impl Iterator<Item = &BinarySummary> {
+        self.binaries.iter().filter(|binary| !binary.files.is_empty())
+    }
+}

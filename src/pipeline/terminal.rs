@@ -1,0 +1,122 @@
+//! What the user sees. All of it goes to standard error, as standard output is a launched command's.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, never, tick};
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+
+use crate::export::flags_to_use;
+use crate::log_output::BARS;
+use crate::output::summary::Summary;
+use crate::source::feed::Progress;
+use crate::verdict::Verdict;
+
+/// An unusable binary is mentioned at the end only if it has this share of the samples.
+const NOTABLE_SHARE: f64 = 0.1;
+
+/// A progress bar for files, or a status line when live. Nothing is drawn unless on a terminal.
+pub struct Display {
+    bar: ProgressBar,
+    progress: Arc<Progress>,
+}
+
+impl Display {
+    pub fn new(progress: Arc<Progress>) -> Self {
+        Self { bar: BARS.add(ProgressBar::no_length()), progress }
+    }
+
+    /// When to call [`Self::redraw`].
+    pub fn ticks(&self) -> Receiver<Instant> {
+        if self.bar.is_hidden() { never() } else { tick(Duration::from_millis(125)) }
+    }
+
+    pub fn redraw(&self, last: Option<&Summary>) {
+        let total = self.progress.total_bytes.load(Ordering::Relaxed);
+        let template = if total > 0 {
+            "{wide_bar} {bytes}/{total_bytes}  {msg}"
+        } else {
+            "{spinner} {elapsed}  {wide_msg}"
+        };
+        if let Ok(style) = ProgressStyle::with_template(template) {
+            self.bar.set_style(style);
+        }
+        let mut status = format!("{} samples", HumanCount(self.progress.samples.load(Ordering::Relaxed)));
+        if total == 0 {
+            let profiles = last.map_or(0, |summary| summary.published().count());
+            status +=
+                &format!(", {profiles} profiled; `kill -USR1 {}` rolls, Ctrl-C ends", std::process::id());
+        }
+        self.bar.update(|state| {
+            state.set_len(total);
+            state.set_pos(self.progress.bytes.load(Ordering::Relaxed));
+        });
+        self.bar.set_message(status);
+    }
+
+    /// Reports a roll that is not the last, if it has changed what there is to say.
+    pub fn rolled(&self, summary: &Summary, before: Option<&Summary>) {
+        let gist = |summary: &Summary| match &summary.error {
+            Some(error) => error.clone(),
+            None => {
+                let one = |binary: &crate::output::summary::BinarySummary| {
+                    format!("{} ({})", binary.files.join(", "), binary.verdict)
+                };
+                format!("rolled {}", summary.published().map(one).collect::<Vec<_>>().join(", "))
+            }
+        };
+        // Numbers in a message change with every roll.
+        let wording = |summary| gist(summary).replace(|c: char| c.is_ascii_digit(), "");
+        if !summary.finished && before.is_none_or(|before| wording(before) != wording(summary)) {
+            log::log!(
+                if summary.error.is_some() { log::Level::Warn } else { log::Level::Info },
+                "{}",
+                gist(summary)
+            );
+        }
+    }
+}
+
+impl Drop for Display {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+/// Reports the last roll, with the flags that use its files. Says whether it succeeded.
+pub fn conclude(summary: &Summary, folder: &Path) -> bool {
+    if summary.lost + summary.dropped.overload > 0 {
+        let lost = summary.lost.saturating_add(summary.dropped.overload);
+        log::warn!(
+            "{lost} records were lost, as they came faster than they could be taken. Lower the rate with -F or -c"
+        );
+    }
+    if let Some(error) = &summary.error {
+        log::error!("{error}");
+        return false;
+    }
+    let folder = std::path::absolute(folder).unwrap_or(folder.into());
+    for binary in &summary.binaries {
+        let (name, samples) = (&binary.name, HumanCount(binary.samples));
+        if !binary.files.is_empty() {
+            log::info!(
+                "{name}: {} profile from {samples} samples, in {}",
+                binary.verdict,
+                binary.files.join(", ")
+            );
+        } else if binary.verdict > Verdict::Unusable
+            || (binary.samples as f64) < NOTABLE_SHARE * summary.samples as f64
+        {
+            continue;
+        }
+        binary.advice.iter().for_each(|advice| log::warn!("{name}: {advice}"));
+        for (&format, file) in binary.formats.iter().zip(&binary.files) {
+            if let Some(flags) = flags_to_use(format, binary.compiler, &folder.join(file)) {
+                log::info!("  use it with: {flags}");
+            }
+        }
+    }
+    true
+}

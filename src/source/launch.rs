@@ -1,0 +1,101 @@
+//! Launching a command, so that it is sampled from its first instruction and notices nothing.
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, anyhow};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
+
+use super::attach::ProcessHandle;
+use super::refusal;
+use super::sampler::{Sampler, Scope};
+use crate::address::Pid;
+
+/// What we were started with and then change for ourselves, which a launched command must get back.
+#[derive(Clone, Copy, Debug)]
+pub struct Inheritance {
+    descriptor_limits: (u64, u64),
+    /// Bit N is signal N + 1. `nohup` and shells have commands ignore some.
+    ignored_signals: u64,
+}
+
+impl Inheritance {
+    /// Notes how things stand. Call it before any signal handler is set or limit raised.
+    pub fn note() -> anyhow::Result<Self> {
+        let status = procfs::process::Process::myself().and_then(|myself| myself.status());
+        let ignored_signals = status.context("cannot read /proc, which must be mounted")?.sigign;
+        Ok(Self { descriptor_limits: getrlimit(Resource::RLIMIT_NOFILE)?, ignored_signals })
+    }
+
+    fn restore(self) -> std::io::Result<()> {
+        // Rust's runtime has us ignore SIGPIPE, and undoes that for a child.
+        let ignored =
+            |&one: &Signal| one != Signal::SIGPIPE && self.ignored_signals >> (one as u32 - 1) & 1 == 1;
+        for one in Signal::iterator().filter(ignored) {
+            // SAFETY: ignoring a signal runs no code of ours.
+            unsafe { signal(one, SigHandler::SigIgn) }?;
+        }
+        Ok(setrlimit(Resource::RLIMIT_NOFILE, self.descriptor_limits.0, self.descriptor_limits.1)?)
+    }
+}
+
+pub struct Launched {
+    pid: Pid,
+    handle: ProcessHandle,
+}
+
+impl Launched {
+    pub fn start(
+        words: &[OsString],
+        inheritance: Inheritance,
+        sampler: &mut Sampler,
+    ) -> anyhow::Result<Self> {
+        let (program, arguments) = words.split_first().context("there is no command after --")?;
+        let needed = sampler.descriptors_per_scope();
+        sampler.watch(Scope::Launched).map_err(|error| refusal::of_target(&error, "the command", needed))?;
+        let mut command = Command::new(program);
+        // SAFETY: `restore` makes only system calls that are safe between fork and exec.
+        unsafe { command.args(arguments).pre_exec(move || inheritance.restore()) };
+        let child = command.spawn().map_err(|error| {
+            anyhow!(
+                "cannot run {}: {error}. Give a program on the PATH, or a path such as ./app",
+                program.display()
+            )
+        })?;
+        let pid = Pid(child.id());
+        Ok(Self { pid, handle: ProcessHandle::open(pid).context("afdo-live needs Linux 5.6 or later")? })
+    }
+
+    pub fn handle(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+
+    /// Its exit status as a shell gives it, once it has ended. Only the thread that launched it may ask.
+    pub fn status(&self) -> Option<u8> {
+        // SAFETY: a siginfo_t of zeros is valid, and the call fills it in. nix would refuse a real-time signal.
+        let (code, status) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            // A tracer among our other threads has waits of its own.
+            libc::waitid(
+                libc::P_PID,
+                self.pid.0,
+                &mut info,
+                libc::WEXITED | libc::WNOHANG | libc::__WNOTHREAD,
+            );
+            (info.si_code, info.si_status() as u8)
+        };
+        match code {
+            libc::CLD_EXITED => Some(status),
+            libc::CLD_KILLED | libc::CLD_DUMPED => Some(128 + status),
+            _ => None,
+        }
+    }
+
+    pub fn terminate(&self) {
+        // Until `status` has reaped it, the id is still its own.
+        let _ = kill(nix::unistd::Pid::from_raw(self.pid.0 as i32), Signal::SIGTERM);
+    }
+}

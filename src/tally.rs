@@ -1,0 +1,208 @@
+//! Everything counted in a stretch of recording. A roll's news, the running totals and a fleet's sum
+//! are all tallies, and adding them gives the same as counting their samples in one go.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::binary::identity::BinaryId;
+use crate::counts::{Counts, Method};
+use crate::stack;
+use crate::stack::tree::CallTree;
+
+macro_rules! counters {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: u64,)*
+        }
+
+        impl $name {
+            /// Adds `other`.
+            pub fn add(&mut self, other: &Self) {
+                $(self.$field = self.$field.saturating_add(other.$field);)*
+            }
+        }
+    };
+}
+
+counters! {
+    /// The samples that were read but counted in no binary, by reason.
+    DroppedSamples {
+        /// Taken in the kernel, a hypervisor or a guest.
+        kernel,
+        /// In executable memory that is no file's.
+        jit,
+        /// At an address with no known mapping.
+        unmapped,
+        /// Too short for their event's fields.
+        malformed,
+        /// With an id that no event has.
+        unknown_event,
+        /// Left out so that a live recording could keep up.
+        overload,
+    }
+}
+
+counters! {
+    /// The entries of branch stacks that were left out, by reason.
+    DroppedBranches {
+        /// To or from the kernel. Their user-mode end still counts.
+        kernel,
+        /// The newest entry again, as some Intel CPUs record it.
+        repeated,
+        /// Only speculated on.
+        wrong_path,
+    }
+}
+
+counters! {
+    /// Records other than samples that are worth knowing of.
+    Records {
+        /// Mappings.
+        mmap,
+        /// Context switches.
+        switch,
+        /// Namespace records.
+        namespaces,
+        /// Times that the kernel throttled an event.
+        throttle,
+        /// Of a type that is newer than we are.
+        unknown,
+        /// Too short for their type.
+        malformed,
+        /// Of any type, that came after newer ones had been applied.
+        late,
+    }
+}
+
+/// One event's samples.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventTotal {
+    /// As perf prints it.
+    pub name: String,
+    /// How many were read.
+    pub samples: u64,
+}
+
+/// Which counts of a binary belong together. Those of different series are never added.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Series {
+    /// The event, under the name that its twins on other kinds of core share.
+    pub event: String,
+    /// How it was counted.
+    pub method: Method,
+}
+
+/// One build's counts.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BinaryTally {
+    /// Where it ran from; of several places, the one that sorts first.
+    pub path: PathBuf,
+    /// Its samples in text that had been moved onto huge pages.
+    pub hugepage_samples: u64,
+    /// When it was first sampled, in nanoseconds since 1970. This orders the builds of a path.
+    pub first_seen: u64,
+    /// When it was last sampled.
+    pub last_seen: u64,
+    /// Its counts.
+    pub series: BTreeMap<Series, Counts>,
+}
+
+impl BinaryTally {
+    /// No counts yet, of the binary at `path`.
+    pub fn new(path: &Path) -> Self {
+        Self {
+            path: path.into(),
+            hugepage_samples: 0,
+            first_seen: u64::MAX,
+            last_seen: 0,
+            series: BTreeMap::new(),
+        }
+    }
+
+    /// Its samples, of all events.
+    pub fn samples(&self) -> u64 {
+        self.series.values().map(|counts| counts.samples).sum()
+    }
+
+    /// Adds `other`, with its weights multiplied by `factor`.
+    pub fn add(&mut self, other: &Self, factor: f64) {
+        if other.path < self.path {
+            self.path.clone_from(&other.path);
+        }
+        self.first_seen = self.first_seen.min(other.first_seen);
+        self.last_seen = self.last_seen.max(other.last_seen);
+        self.hugepage_samples += other.hugepage_samples;
+        for (series, counts) in &other.series {
+            self.series.entry(series.clone()).or_default().add(counts, factor);
+        }
+    }
+}
+
+/// Counts of all binaries, and what became of every sample.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tally {
+    /// The samples read. Each is counted in a binary or in `dropped`.
+    pub samples: u64,
+    /// The records that the kernel had no room for, and the samples that hardware lost.
+    pub lost: u64,
+    /// The samples that no binary has.
+    pub dropped: DroppedSamples,
+    /// The branches that no binary has.
+    pub dropped_branches: DroppedBranches,
+    /// Other records.
+    pub records: Records,
+    /// The events, in the order in which they were first declared.
+    pub events: Vec<EventTotal>,
+    /// What became of the stacks.
+    pub stacks: stack::Statistics,
+    /// Call stacks, by the event of their [`Series`].
+    pub trees: BTreeMap<String, Arc<CallTree>>,
+    /// The binaries. Sharing them makes a copy of a tally cheap.
+    pub binaries: BTreeMap<BinaryId, Arc<BinaryTally>>,
+}
+
+impl Tally {
+    /// Adds `other`, with its weights multiplied by `factor`. Numbers of samples are never scaled.
+    pub fn add(&mut self, other: &Self, factor: f64) {
+        self.samples += other.samples;
+        self.lost = self.lost.saturating_add(other.lost);
+        self.dropped.add(&other.dropped);
+        self.dropped_branches.add(&other.dropped_branches);
+        self.records.add(&other.records);
+        self.stacks.add(&other.stacks);
+        other.events.iter().for_each(|event| self.add_event(&event.name, event.samples));
+        for (event, tree) in &other.trees {
+            Arc::make_mut(self.trees.entry(event.clone()).or_default()).add(tree, factor);
+        }
+        other.binaries.iter().for_each(|(id, binary)| self.add_binary(id, binary, factor));
+    }
+
+    /// Adds samples to the event called `name`.
+    pub fn add_event(&mut self, name: &str, samples: u64) {
+        match self.events.iter_mut().find(|event| event.name == name) {
+            Some(event) => event.samples += samples,
+            None => self.events.push(EventTotal { name: name.into(), samples }),
+        }
+    }
+
+    /// Adds the counts of one build, with their weights multiplied by `factor`.
+    pub fn add_binary(&mut self, id: &BinaryId, binary: &Arc<BinaryTally>, factor: f64) {
+        match self.binaries.entry(id.clone()) {
+            Entry::Vacant(entry) if factor == 1.0 => drop(entry.insert(binary.clone())),
+            entry => Arc::make_mut(entry.or_insert_with(|| Arc::new(BinaryTally::new(&binary.path))))
+                .add(binary, factor),
+        }
+    }
+
+    /// The percentage of samples that lay in a known mapping, the kernel or JIT code.
+    pub fn mapped_percent(&self) -> f64 {
+        100.0 - 100.0 * self.dropped.unmapped as f64 / self.samples.max(1) as f64
+    }
+}
