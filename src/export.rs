@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{bail, ensure};
-use foldhash::HashMap;
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +15,7 @@ use crate::binary::elf::Elf;
 use crate::binary::probes::Probes;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
-use crate::counts::{Counts, Method, Run, Weight};
+use crate::counts::{Counts, Method};
 use crate::format::{Format, bolt, gcov, llvm_binary, llvm_text, order};
 use crate::profile::branches::{self, Dropped};
 use crate::profile::code::Code;
@@ -268,7 +267,10 @@ impl Files<'_> {
     fn llvm(&mut self) -> Option<&Profile> {
         if self.llvm.is_none() {
             let flow_sensitive = self.sampled.symbols.named("__llvm_fs_discriminator__").is_some();
-            let by_context = self.options.context_sensitive && self.has_contexts();
+            let by_context = self.options.context_sensitive && !self.counts.contexts.is_empty();
+            if self.options.context_sensitive && !by_context {
+                self.advice.push("its profile is not context-sensitive, as that takes stacks together with branch records or traces; record with --context-sensitive and --trace, or with perf record -b -g".into());
+            }
             self.llvm = Some(match self.probes {
                 probes if by_context => {
                     context::build(self.sampled, self.counts, self.elf, probes, flow_sensitive)
@@ -278,19 +280,6 @@ impl Files<'_> {
             });
         }
         self.llvm.as_ref().filter(|profile| !profile.is_empty())
-    }
-
-    /// Whether nearly all branches were counted by context too. A sum of runs may have some that were not.
-    fn has_contexts(&mut self) -> bool {
-        let weight = |runs: &HashMap<Run, Weight>| -> f64 {
-            runs.iter().filter(|(run, _)| run.end.inside().is_some()).map(|(_, weight)| weight.total()).sum()
-        };
-        let by_context: f64 = self.counts.contexts.values().map(weight).sum();
-        let enough = by_context > (1.0 - NOTABLE_SHARE) * weight(&self.counts.runs);
-        if !enough {
-            self.advice.push("its profile is not context-sensitive, as that takes branch records or traces; record all of it with --context-sensitive and one of those".into());
-        }
-        enough
     }
 
     fn by_line(&mut self, dialect: Dialect) -> Profile {

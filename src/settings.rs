@@ -59,6 +59,7 @@ impl Settings {
                 binaries: publish.binaries.clone(),
                 search: publish.search.clone(),
                 stacks,
+                contexts: output.context_sensitive,
             },
             publish,
             out: output.out.unwrap_or("afdo-profiles".into()),

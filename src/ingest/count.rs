@@ -36,7 +36,7 @@ pub fn weight_of(sample: &Sample, event: &Event) -> Weight {
 }
 
 #[inline]
-fn method_of(sample: &Sample, event: &Event) -> Method {
+pub fn method_of(sample: &Sample, event: &Event) -> Method {
     match (event.traces, event.has_all_branches() && !sample.branches.is_empty()) {
         (true, _) => Method::Traces,
         (false, true) => Method::Branches,
@@ -154,6 +154,13 @@ fn count_within(
         (end, *entries) = (from, older);
     }
     end
+}
+
+/// The branches of a sample that truly ran, newest first.
+pub fn sound_branches<'a>(sample: &Sample<'a>, event: &Event) -> impl Iterator<Item = Branch> + use<'a> {
+    let repeats =
+        !event.traces && matches!(sample.branches, [newest, second, ..] if is_repeated(newest, second));
+    sample.branches[repeats.into()..].iter().filter(|entry| !sample::is_wrong_path(entry)).map(sample::branch)
 }
 
 /// Whether the hardware has recorded its newest branch twice. Only a short loop can truly repeat a branch.

@@ -37,6 +37,8 @@ pub struct Settings {
     pub search: Search,
     /// How stacks are joined.
     pub stacks: stack::Settings,
+    /// Whether branches are also counted by calling context.
+    pub contexts: bool,
 }
 
 /// What has been counted since the last one.
@@ -69,7 +71,7 @@ impl Ingest {
         Self {
             window: Window::default(),
             attributor: Attributor::default(),
-            recording: Recording::new(store, Stacks::new(settings.stacks)),
+            recording: Recording::new(store, Stacks::new(settings.stacks), settings.contexts),
             finished: Snapshot::default(),
             modules_kept: 0,
             liveness_checked: Instant::now(),

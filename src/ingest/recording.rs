@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 
 use super::chunk::{Description, Entry};
-use super::count::{Counter, weight_of};
+use super::count::{Counter, method_of, sound_branches, weight_of};
 use crate::address::RuntimeAddress;
 use crate::binary::Module;
 use crate::binary::identity::BinaryId;
@@ -25,6 +25,8 @@ pub struct Recording {
     pub store: Store,
     /// Absent during a preview.
     pub stacks: Option<Stacks>,
+    /// Whether branches are also counted by calling context.
+    contexts: bool,
     events: Vec<Event>,
     /// The modules of stack frames since the last tally, which may have no sample of their own.
     in_stacks: HashMap<BinaryId, Arc<Module>>,
@@ -41,9 +43,9 @@ struct StackRoom {
 }
 
 impl Recording {
-    pub fn new(store: Store, stacks: Stacks) -> Self {
+    pub fn new(store: Store, stacks: Stacks, contexts: bool) -> Self {
         let (events, in_stacks, room) = Default::default();
-        Self { store, stacks: Some(stacks), events, in_stacks, epoch: None, room }
+        Self { store, stacks: Some(stacks), contexts, events, in_stacks, epoch: None, room }
     }
 
     pub fn describe(&mut self, description: Description) {
@@ -77,7 +79,8 @@ impl Recording {
         counter.hit(&span, offset, sample, index, event);
         counter.branches(&mut resolver, sample, index, event);
         // The timer samples that run beside traces bring the stacks.
-        if let Some(stacks) = self.stacks.as_mut().filter(|_| !event.traces)
+        let by_context = self.contexts && method_of(sample, event) != Method::Samples;
+        if let Some(stacks) = self.stacks.as_mut().filter(|_| by_context || !event.traces)
             && let Some(stack) = self.room.stack_of(sample, event)
         {
             let mut locate = |address| {
@@ -88,8 +91,10 @@ impl Recording {
                 Some(place)
             };
             let weight = weight_of(sample, event);
-            stacks.add(
+            stacks.add_with_branches(
                 stack::Sample { event: index.into(), thread, weight, ip: sample.ip, stack },
+                sound_branches(sample, event).take_while(|_| by_context),
+                !event.traces,
                 &mut locate,
             );
         }
@@ -126,6 +131,15 @@ impl Recording {
             counted.series.insert(self.series(index.into(), method), table.counts);
             tally.add_binary(&module.id, &Arc::new(counted), 1.0);
             modules.push(module);
+        }
+        for found in self.stacks.as_mut().map(Stacks::take_contexts).unwrap_or_default() {
+            let method = if self.events[found.event].traces { Method::Traces } else { Method::Branches };
+            let series = self.series(found.event, method);
+            let binary = tally.binaries.get_mut(&found.binary).map(Arc::make_mut);
+            if let Some(counts) = binary.and_then(|binary| binary.series.get_mut(&series)) {
+                let runs = counts.contexts.entry(found.context).or_default();
+                found.runs.into_iter().for_each(|(run, weight)| *runs.entry(run).or_default() += weight);
+            }
         }
         if let Some((trees, statistics)) = self.stacks.as_mut().map(Stacks::take) {
             tally.stacks = statistics;

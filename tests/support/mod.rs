@@ -13,6 +13,9 @@ pub const CLANG: &str = "clang-22";
 /// The flags that the docs recommend for a build to be profiled with Clang.
 pub const CLANG_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fdebug-info-for-profiling"];
 
+/// The flags for a build with pseudo probes.
+pub const PROBE_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fpseudo-probe-for-profiling"];
+
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

@@ -21,11 +21,11 @@ use super::model::{Body, Function, Location, Name, Profile};
 use super::names::{Names, for_llvm};
 use super::probes::{self, ENTRY};
 use super::sampled::Sampled;
-use crate::address::LinkAddress;
+use crate::address::{FileOffset, LinkAddress};
 use crate::binary::dwarf::{self, Declaration, Position};
 use crate::binary::elf::Elf;
 use crate::binary::probes::Probes;
-use crate::counts::{Counts, fold_recursion};
+use crate::counts::{Counts, Run, Weight, fold_recursion};
 
 /// The profile of `counts.contexts`, by probe if there are `probes` and else by line.
 /// `sampled` must include the functions that the contexts pass through.
@@ -50,9 +50,10 @@ pub fn build(
         steps: HashMap::default(),
         executions: BTreeMap::new(),
     };
-    let mut contexts: Vec<_> = counts.contexts.iter().collect();
+    let mut contexts: Vec<_> = counts.contexts.iter().map(|(context, runs)| (&**context, runs)).collect();
     contexts.sort_unstable_by_key(|&(context, _)| context);
-    for (context, runs) in contexts {
+    let rest = without_context(counts, &contexts);
+    for (context, runs) in contexts.into_iter().chain([(&[][..], &rest)]) {
         let call = |&site| Some(sampled.code.instruction_holding(elf.link_address(site)?)?.address);
         let mut calls: Vec<_> = context.iter().rev().map_while(call).collect();
         calls.reverse();
@@ -68,6 +69,19 @@ pub fn build(
     let sizes = builder.sizes();
     preinline::decide(&mut builder.contexts, &builder.names, &sizes);
     Profile { probe_based: probes.is_some(), flow_sensitive, preinlined: true, ..builder.into_profile() }
+}
+
+/// The runs that `contexts` do not account for: those of samples without a stack, or of pruned contexts.
+fn without_context(
+    counts: &Counts,
+    contexts: &[(&[FileOffset], &HashMap<Run, Weight>)],
+) -> HashMap<Run, Weight> {
+    let mut rest = counts.runs.clone();
+    for (run, weight) in contexts.iter().flat_map(|(_, runs)| *runs) {
+        rest.entry(*run).and_modify(|left| *left += weight.scaled(-1.0));
+    }
+    rest.retain(|_, left| left.total() >= counts.unit() / 2.0);
+    rest
 }
 
 struct Builder<'a> {
