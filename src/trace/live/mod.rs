@@ -118,16 +118,19 @@ fn run_shifts(pauser: &mut Pauser) -> anyhow::Result<()> {
     }
 }
 
-/// A paused thread waits for as long as we wait for a CPU. From Linux 6.12, a thread that asks for a
-/// short time slice preempts others when it wakes. Older kernels ignore the request.
+/// A paused thread waits for as long as we wait for a CPU. So take the lowest real-time priority where
+/// that is allowed, and else a short time slice, which from Linux 6.12 preempts others on waking.
 fn ask_for_prompt_wakeups() {
     const SLICE_NS: u64 = 500_000;
     // SAFETY: all zeroes is a valid `sched_attr`, and the kernel keeps to the size that it is given.
     unsafe {
         let mut attr: libc::sched_attr = std::mem::zeroed();
-        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) == 0 {
-            attr.sched_runtime = SLICE_NS;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0);
+        let real_time = libc::sched_attr { sched_policy: libc::SCHED_FIFO as u32, sched_priority: 1, ..attr };
+        for wish in [real_time, libc::sched_attr { sched_runtime: SLICE_NS, ..attr }] {
+            if libc::syscall(libc::SYS_sched_setattr, 0, &raw const wish, 0) == 0 {
+                return;
+            }
         }
     }
 }

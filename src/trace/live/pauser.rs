@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, TryRecvError};
+use crossbeam_channel::{Receiver, TryRecvError};
 use lru::LruCache;
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
@@ -115,11 +115,8 @@ impl Pauser {
             let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             if self.windows.is_empty() {
                 alarm.set(None)?;
-                match self.admitted.recv_timeout(wait.min(LONGEST_WAIT * 10)) {
-                    Ok((task, process)) => self.admit(task, process),
-                    Err(RecvTimeoutError::Timeout) => {}
-                    Err(RecvTimeoutError::Disconnected) => return Ok(Shift::Finished),
-                }
+                // Waiting on the channel would yield the CPU first, which costs the next wake-up its promptness.
+                std::thread::sleep(wait.min(LONGEST_WAIT));
             } else {
                 if !wait.is_zero() {
                     alarm.set(Some(wait.min(LONGEST_WAIT)))?;
@@ -130,7 +127,7 @@ impl Pauser {
                     _ => break,
                 }
             }
-            for _ in 0..64 {
+            for _ in 0..super::BACKLOG {
                 match self.admitted.try_recv() {
                     Ok((task, process)) => self.admit(task, process),
                     Err(TryRecvError::Empty) => break,

@@ -160,6 +160,7 @@ impl Machine {
             Stmxcsr | Vstmxcsr if self.registers.unknown & FLOAT_STATUS == 0 => {
                 self.put(op, first, self.registers.mxcsr.into())
             }
+            Fnstcw => self.put(op, first, self.registers.x87_control.ok_or(End::UnknownValue)?.into()),
             Ldmxcsr | Vldmxcsr => self.get(op, first).map(|value| self.registers.set_mxcsr(value as u32)),
             _ => Err(End::UnknownValue),
         }

@@ -25,8 +25,8 @@ pub(super) fn operation(name: &str, instruction: &Instruction) -> Option<(Shape,
     };
     // A double holds more than twice a single's digits, so rounding through one changes no result here.
     let compute: LaneFn = match stem {
-        "add" => |v, i| arithmetic(v, i, |a, b| a + b),
-        "sub" => |v, i| arithmetic(v, i, |a, b| a - b),
+        "add" => |v, i| encode(v, pair(v, i).0 + pair(v, i).1, true),
+        "sub" => |v, i| encode(v, pair(v, i).0 - pair(v, i).1, true),
         "mul" => |v, i| arithmetic(v, i, |a, b| a * b),
         "div" => |v, i| arithmetic(v, i, |a, b| a / b),
         "sqrt" => |v, i| encode(v, number(v, v.b(i), v.lane).sqrt(), true),
@@ -115,7 +115,8 @@ fn fused(stem: &str) -> Option<LaneFn> {
             [100, 10, 1].map(|digit| number(v, operands[(ORDER / digit % 10 - 1) as usize], v.lane));
         let (x, z) = (x * f64::from(PRODUCT), z * f64::from(ADDEND));
         let value = if v.lane == 4 { (x as f32).mul_add(y as f32, z as f32).into() } else { x.mul_add(y, z) };
-        encode(v, value, x == 0.0 || y == 0.0)
+        // An addend of this size cancels the product exactly, or leaves too much to underflow.
+        encode(v, value, x == 0.0 || y == 0.0 || z.abs() > 1e-20)
     }
     fn ordered<const ORDER: u32>(kind: &str) -> Option<LaneFn> {
         Some(match kind {

@@ -129,6 +129,12 @@ fn integer(stem: &str) -> Option<LaneFn> {
         "pblendv" => blend_by_sign,
         "pinsr" => |v, i| if i == v.control() % block(v, i).1 { v.b(0) } else { v.a(i) },
         "perm" => permute,
+        "permt2" => permute_two::<true>,
+        "permi2" => permute_two::<false>,
+        "align" => |v, i| {
+            let (count, from) = (v.width / v.lane, i + v.control() % (v.width / v.lane));
+            if from < count { v.b(from) } else { v.a(from - count) }
+        },
         _ => return None,
     })
 }
@@ -136,6 +142,13 @@ fn integer(stem: &str) -> Option<LaneFn> {
 /// Shuffles across the whole register, by an immediate or by the indices in `a`.
 fn permute(v: &Inputs, i: usize) -> u64 {
     v.b(if v.immediate.is_some() { chosen(v, i) } else { v.a(i) as usize % (v.width / v.lane) })
+}
+
+/// Shuffles two registers. The destination holds the first of them, or else the indices.
+fn permute_two<const OVER_TABLE: bool>(v: &Inputs, i: usize) -> u64 {
+    let (indices, first) = if OVER_TABLE { (&v.a, &v.c) } else { (&v.c, &v.a) };
+    let (index, count) = (lane(indices, i, v.lane) as usize, v.width / v.lane);
+    lane(if index & count == 0 { first } else { &v.b }, index % count, v.lane)
 }
 
 /// Operations that give one value, and whose name ends in B, W, D or Q for its size.
@@ -165,8 +178,9 @@ fn mask(stem: &str) -> Option<Shape> {
 fn float_bits(stem: &str) -> Option<Shape> {
     Some(match stem {
         "mova" | "movu" | "movnt" => Move(64),
+        "perm" | "permt2" | "permi2" => Lanes(integer(stem)?),
         "and" | "andn" | "or" | "xor" | "blend" | "blendv" | "movmsk" => Lanes(integer(&format!("p{stem}"))?),
-        "perm" => Lanes(permute),
+
         "unpckl" => Lanes(|v, i| interleave(v, i, false)),
         "unpckh" => Lanes(|v, i| interleave(v, i, true)),
         "shuf" => Lanes(|v, i| {
@@ -220,6 +234,20 @@ fn irregular(name: &str, instruction: &Instruction) -> Option<(Shape, usize)> {
         "pcmpistri" => (Shape::StringIndex, 1),
         "pmovb2m" | "pmovw2m" | "pmovd2m" | "pmovq2m" => {
             (Lanes(integer("pmovmsk")?), size_of(name.as_bytes()[4])?)
+        }
+        "pmovwb" | "pmovdb" | "pmovdw" | "pmovqb" | "pmovqw" | "pmovqd" if !instruction.has_op_mask() => {
+            fn narrow<const FROM: usize>(v: &Inputs, i: usize) -> u64 {
+                if i * FROM < v.b_width { lane(&v.b, i, FROM) } else { 0 }
+            }
+            let from = size_of(name.as_bytes()[4])?;
+            (Lanes([narrow::<2>, narrow::<4>, narrow::<8>][from / 4]), size_of(name.as_bytes()[5])?)
+        }
+        "pmaddubsw" => {
+            let sum: LaneFn = |v, i| {
+                let product = |j: usize| i64::from(v.a[j]) * i64::from(v.b[j] as i8);
+                saturate(v, product(2 * i) + product(2 * i + 1), true)
+            };
+            (Lanes(sum), 2)
         }
         "pmuludq" => (Lanes(|v, i| (v.a(i) & ones(4)) * (v.b(i) & ones(4))), 8),
         "pmuldq" => (Lanes(|v, i| (signed(v.a(i), 4) * signed(v.b(i), 4)) as u64), 8),

@@ -104,6 +104,8 @@ pub struct Registers {
     pub(super) vectors: [Vector; 32],
     pub(super) masks: [u64; 8],
     pub(super) mxcsr: u32,
+    /// `printf` and `strtod` read the rounding mode from here.
+    pub(super) x87_control: Option<u16>,
     pub(super) unknown: Places,
     /// Vector registers that are unknown beyond 16 bytes. An SSE write leaves that part as it is.
     pub(super) unknown_upper: Places,
@@ -138,6 +140,7 @@ impl Registers {
             vectors: [[0; 64]; 32],
             masks: [0; 8],
             mxcsr: 0,
+            x87_control: None,
             unknown: 0,
             unknown_upper: 0,
         }
@@ -192,6 +195,7 @@ impl Registers {
             backwards: flag(10),
             vectors,
             masks: std::array::from_fn(|number| XSAVE.masks.map_or(0, |at| word(at + 8 * number))),
+            x87_control: Some(word(0) as u16),
             ..Self::blank()
         };
         registers.set_mxcsr(word(24) as u32);

@@ -31,10 +31,6 @@ impl Machine {
             }
         }
         for used in info.used_memory().iter().filter(|used| used.access() != OpAccess::NoMemAccess) {
-            // A gather's addresses matter only to a value that is unknown anyway.
-            if used.vsib_size() != 0 && !writes(used.access()) {
-                continue;
-            }
             let address = used.virtual_address(0, |register, _, _| self.registers.get(register));
             let address = address.ok_or(End::UnknownAddress)?;
             match used.memory_size().size() {
@@ -52,8 +48,13 @@ impl Machine {
             *top = top.wrapping_add_signed(instruction.stack_pointer_increment().into());
             lost &= !place(Register::RSP);
         }
-        if matches!(instruction.mnemonic(), Mnemonic::Ldmxcsr | Mnemonic::Vldmxcsr) {
-            lost |= FLOAT_CONTROL;
+        use Mnemonic::*;
+        match instruction.mnemonic() {
+            Ldmxcsr | Vldmxcsr => lost |= FLOAT_CONTROL,
+            Fldcw | Fldenv | Fninit | Fnstenv | Fnsave | Frstor => self.registers.x87_control = None,
+            // iced takes a whole turn to leave the flags alone, which AMD's CPUs do not.
+            Rcl | Rcr => lost |= flag_places(RflagsBits::CF | RflagsBits::OF),
+            _ => {}
         }
         // Any of these may be floating point, and so raise an exception flag.
         if matches!(op.kind, Kind::Vector | Kind::Arithmetic | Kind::Unmodelled) {
@@ -76,10 +77,13 @@ fn barrier(op: &Op, instruction: &Instruction) -> Option<End> {
             instruction.op0_kind() == OpKind::Memory && instruction.op1_kind() == OpKind::Register
         }
         Wrfsbase | Wrgsbase | Wrpkru | Clzero | Enter | Xabort | Xend => true,
+        // These trap, and the kernel makes up their results.
+        Sgdt | Sidt | Sldt | Smsw | Str => true,
         _ => {
             instruction.is_privileged()
                 || instruction.is_save_restore_instruction()
                 || instruction.is_string_instruction()
+                || instruction.is_vsib()
                 || instruction.rflags_modified() & RflagsBits::DF != 0
                 || instruction.cpuid_features().contains(&CpuidFeature::AMX_TILE)
         }
