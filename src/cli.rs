@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, Parser, value_parser};
+use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 
 use crate::format::Format;
 use crate::source::plan::CallGraph;
@@ -27,7 +27,12 @@ A launched command's own failure is passed on.";
 /// Keeps a fresh AutoFDO profile of a running program on disk, for GCC, Clang and rustc
 #[derive(Debug, Parser)]
 #[command(name = "afdo-live", version, after_help = EXAMPLES, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(subcommand_value_name = "TASK", subcommand_help_heading = "Other tasks")]
 pub struct Cli {
+    /// What to do instead of recording.
+    #[command(subcommand)]
+    pub task: Option<Task>,
     /// What to record.
     #[command(flatten)]
     pub input: InputArgs,
@@ -37,6 +42,28 @@ pub struct Cli {
     /// How to sample.
     #[command(flatten)]
     pub sampling: SamplingArgs,
+}
+
+/// What the program does besides recording.
+#[derive(Debug, Subcommand)]
+pub enum Task {
+    /// Add up the counts of several runs or hosts, by build id, and write profiles
+    Merge(Box<MergeArgs>),
+}
+
+/// The folders to add up.
+#[derive(Debug, Args)]
+#[command(about = None)]
+pub struct MergeArgs {
+    /// Output folders, rolls of their history, or files of counts
+    #[arg(value_name = "DIR", required_unless_present = "weighted")]
+    pub inputs: Vec<PathBuf>,
+    /// Another input, whose counts are multiplied by WEIGHT. Repeatable
+    #[arg(short, long, value_name = "WEIGHT,DIR", value_parser = weighted)]
+    pub weighted: Vec<(f64, PathBuf)>,
+    /// What to write.
+    #[command(flatten)]
+    pub output: OutputArgs,
 }
 
 /// The ways in, and how long to record.
@@ -62,6 +89,12 @@ pub struct InputArgs {
     /// Stop after this long, and end a launched command [default: when the target or input ends]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pub duration: Option<Duration>,
+    /// Go on from the counts that are in the output folder
+    #[arg(long)]
+    pub resume: bool,
+    /// Let old behaviour fade: counts of this age weigh half [default: they never fade]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pub half_life: Option<Duration>,
 }
 
 /// What to write, and where.
@@ -98,6 +131,12 @@ pub struct OutputArgs {
     /// Rolls kept in history/ [default: 10]
     #[arg(long, value_name = "N")]
     pub keep: Option<usize>,
+    /// The most that the output folder may hold; the oldest rolls go first [default: 1GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub quota: Option<ByteSize>,
+    /// Store counts for `merge`, and read no debug information
+    #[arg(long)]
+    pub counts_only: bool,
     /// Print only warnings and errors
     #[arg(short, long)]
     pub quiet: bool,
@@ -154,6 +193,13 @@ fn time(text: &str) -> Result<Duration, String> {
 fn percent(text: &str) -> Result<f64, String> {
     let number = text.trim().trim_end_matches('%').parse().ok();
     number.filter(|number| (0.0..=100.0).contains(number)).ok_or("use a percentage from 0 to 100".into())
+}
+
+fn weighted(text: &str) -> Result<(f64, PathBuf), String> {
+    let parts = text.split_once(',').and_then(|(weight, path)| Some((weight.parse().ok()?, path.into())));
+    parts
+        .filter(|(weight, _)| (1e-9..=1e9).contains(weight))
+        .ok_or("use a number above zero, a comma and a folder, such as 2.5,hosts/web1".into())
 }
 
 fn frequency(text: &str) -> Result<u64, String> {

@@ -10,6 +10,7 @@ pub mod export;
 pub mod format;
 pub mod ingest;
 pub mod log_output;
+pub mod merge;
 pub mod output;
 pub mod perf;
 pub mod pipeline;

@@ -2,21 +2,30 @@
 
 use std::process::ExitCode;
 
-use afdo_live::cli::Cli;
+use afdo_live::cli::{Cli, MergeArgs, Task};
 use afdo_live::log_output;
 use afdo_live::pipeline::{self, Signals};
-use afdo_live::settings::{Settings, WrongCall};
+use afdo_live::settings::{self, Settings, WrongCall};
 use afdo_live::source::Inheritance;
 use clap::Parser;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let mut cli = Cli::parse();
     log_output::start(cli.output.quiet);
-    ExitCode::from(record(cli).unwrap_or_else(|error| {
+    let status = match cli.task.take() {
+        None => record(cli),
+        Some(Task::Merge(args)) => merge(*args),
+    };
+    ExitCode::from(status.unwrap_or_else(|error| {
         log::error!("{error:#}");
         if error.is::<WrongCall>() { 2 } else { 1 }
     }))
+}
+
+fn merge(args: MergeArgs) -> anyhow::Result<u8> {
+    log_output::start(args.output.quiet);
+    afdo_live::merge::run(settings::of_merge(args)?)
 }
 
 fn record(cli: Cli) -> anyhow::Result<u8> {

@@ -9,12 +9,12 @@ use anyhow::{Context, ensure};
 use crate::address::Pid;
 use crate::binary::Binary;
 use crate::binary::search::Search;
-use crate::cli::{Cli, InputArgs, OutputArgs, SamplingArgs};
-use crate::output::publish;
+use crate::cli::{Cli, InputArgs, MergeArgs, OutputArgs, SamplingArgs};
+use crate::output::{folder, publish};
 use crate::source::machine::Machine;
 use crate::source::plan::{self, Rate, Sampling};
 use crate::source::{Inheritance, Source, Target};
-use crate::{export, ingest, stack};
+use crate::{export, ingest, merge, stack};
 
 /// Marks an error as the fault of the call, which has an exit status of its own.
 #[derive(Debug, thiserror::Error)]
@@ -31,9 +31,9 @@ pub struct Settings {
     /// What is published.
     pub publish: publish::Settings,
     /// The output folder.
-    pub out: PathBuf,
-    /// The rolls kept in its history.
-    pub keep: usize,
+    pub folder: folder::Settings,
+    /// Whether to go on from the counts in it.
+    pub resume: bool,
     /// The time between rolls.
     pub interval: Duration,
     /// When to stop.
@@ -43,10 +43,10 @@ pub struct Settings {
 impl Settings {
     /// Checks a command line, and opens the binaries that it names.
     pub fn new(cli: Cli, inheritance: Inheritance) -> anyhow::Result<Self> {
-        let Cli { input, output, sampling } = cli;
+        let Cli { input, output, sampling, .. } = cli;
         let source = source(&input, &sampling, output.context_sensitive, inheritance).map_err(WrongCall)?;
         let events = if matches!(source, Source::Live(..)) { Vec::new() } else { sampling.event };
-        let publish = publish::Settings { events, ..publish_settings(&output)? };
+        let publish = publish::Settings { events, half_life: input.half_life, ..publish_settings(&output)? };
         let defaults = stack::Settings::default();
         let stacks = stack::Settings {
             cache_bytes: sampling.join_cache.map_or(defaults.cache_bytes, |size| size.as_u64() as usize),
@@ -62,8 +62,8 @@ impl Settings {
                 contexts: output.context_sensitive,
             },
             publish,
-            out: output.out.unwrap_or("afdo-profiles".into()),
-            keep: output.keep.unwrap_or(10),
+            folder: folder_settings(&output),
+            resume: input.resume,
             interval: input.interval.unwrap_or(Duration::from_secs(60)),
             duration: input.duration,
         })
@@ -102,6 +102,23 @@ fn source(
     Ok(Source::Live(target, sampling))
 }
 
+/// Checks the command line of `merge`, and opens the binaries that it names.
+pub fn of_merge(args: MergeArgs) -> anyhow::Result<merge::Settings> {
+    Ok(merge::Settings {
+        inputs: args.inputs.into_iter().map(|path| (1.0, path)).chain(args.weighted).collect(),
+        publish: publish_settings(&args.output)?,
+        folder: folder_settings(&args.output),
+    })
+}
+
+fn folder_settings(output: &OutputArgs) -> folder::Settings {
+    folder::Settings {
+        path: output.out.clone().unwrap_or("afdo-profiles".into()),
+        keep: output.keep.unwrap_or(10),
+        quota: output.quota.map_or(1 << 30, |size| size.as_u64()),
+    }
+}
+
 fn publish_settings(output: &OutputArgs) -> anyhow::Result<publish::Settings> {
     let open = |path: &PathBuf| {
         let context = || {
@@ -126,5 +143,7 @@ fn publish_settings(output: &OutputArgs) -> anyhow::Result<publish::Settings> {
         },
         events: Vec::new(),
         min_mapped: output.min_mapped.unwrap_or(95.0),
+        counts_only: output.counts_only,
+        half_life: None,
     })
 }

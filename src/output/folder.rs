@@ -11,6 +11,17 @@ use anyhow::anyhow;
 /// Starts the name of whatever is still being written.
 const PARTIAL: &str = ".partial-";
 
+/// Where the folder is, and what bounds it.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Where it is.
+    pub path: PathBuf,
+    /// The rolls kept in `history/`.
+    pub keep: usize,
+    /// The bytes that it may hold.
+    pub quota: u64,
+}
+
 /// See the module's description.
 #[derive(Debug)]
 pub struct Folder {

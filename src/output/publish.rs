@@ -41,6 +41,10 @@ pub struct Settings {
     pub events: Vec<String>,
     /// The least percentage of samples that must lie in a known mapping.
     pub min_mapped: f64,
+    /// Whether to store counts and make no profiles.
+    pub counts_only: bool,
+    /// The age at which counts weigh half.
+    pub half_life: Option<std::time::Duration>,
 }
 
 /// See the module's description.

@@ -40,9 +40,10 @@ struct Job {
 
 /// Records or converts as `settings` say, and gives the exit status.
 pub fn run(settings: Settings, signals: Signals) -> anyhow::Result<u8> {
-    let Settings { source, ingest, publish, out, keep, interval, duration } = settings;
+    let Settings { source, ingest, publish, folder, resume: _, interval, duration } = settings;
+    let out = folder.path.clone();
     let is_live = matches!(source, Source::Live(..));
-    let publisher = Publisher::new(publish, Folder::open(&out, keep)?);
+    let publisher = Publisher::new(publish, Folder::open(&out, folder.keep)?);
     let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
     let pool =
         rayon::ThreadPoolBuilder::new().num_threads(symbolisers).thread_name(|_| "roller".into()).build()?;
