@@ -82,6 +82,7 @@ impl Publisher {
         tally.add(preview, 1.0);
         let mut summary = Summary {
             finished: report.is_last,
+            traces: report.traces,
             warnings: report.warnings,
             error: report.error,
             ..Summary::of(&tally)

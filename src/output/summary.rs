@@ -8,6 +8,7 @@ use crate::format::Format;
 use crate::profile::branches::Dropped;
 use crate::stack;
 use crate::tally::{DroppedBranches, DroppedSamples, EventTotal, Records, Tally};
+use crate::trace;
 use crate::verdict::Verdict;
 
 /// The file's name.
@@ -27,6 +28,7 @@ pub struct Summary {
     pub records: Records,
     pub events: Vec<EventTotal>,
     pub stacks: stack::Statistics,
+    pub traces: Option<trace::Statistics>,
     pub warnings: Vec<String>,
     pub error: Option<String>,
     pub binaries: Vec<BinarySummary>,
@@ -66,6 +68,7 @@ impl Summary {
             records: totals.records.clone(),
             events: totals.events.clone(),
             stacks: totals.stacks.clone(),
+            traces: None,
             warnings: Vec::new(),
             error: None,
             binaries: Vec::new(),

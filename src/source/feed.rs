@@ -12,6 +12,7 @@ use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 
 use crate::ingest::chunk::{CHUNK_BYTES, Chunk, Input};
 use crate::perf::event::Stamp;
+use crate::trace;
 
 /// What a source can be asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +42,8 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// Why the recording could not be made, or ended early.
     pub error: Option<String>,
+    /// How software tracing has gone, if it is on.
+    pub traces: Option<trace::Statistics>,
     /// Whether the recording is over.
     pub is_last: bool,
 }
@@ -132,6 +135,11 @@ impl Feed {
         } else {
             self.push(stamp, record);
         }
+    }
+
+    /// Counts samples that there was no room for on their way here.
+    pub fn add_shed(&mut self, samples: u64) {
+        self.chunk.shed += samples;
     }
 
     /// Counts records that the kernel lost without saying so in a record.

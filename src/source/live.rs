@@ -12,11 +12,13 @@ use super::launch::Launched;
 use super::machine::Machine;
 use super::plan::{self, Density, Plan, Rate, Sampling};
 use super::sampler::{self, Sampler};
+use super::traces::Traces;
 use crate::ingest::chunk::{Description, Input};
 use crate::process::store::Provenance;
 
-/// The longest that records stay in a ring.
+/// The longest that records stay in a ring. Tracing learns of busy threads from their samples, so it needs them sooner.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
+const SWEEP_INTERVAL_TRACING: Duration = Duration::from_millis(20);
 
 /// How long after its timestamp a record may reach its ring, if its CPU is taken away in between.
 const SLACK: Duration = Duration::from_millis(10);
@@ -46,6 +48,7 @@ impl Watched {
 
 struct Recorder<'a> {
     sampler: Sampler,
+    traces: Option<Traces>,
     watched: Watched,
     feed: &'a mut Feed,
     upkeep: Instant,
@@ -64,8 +67,11 @@ enum Turn {
 pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::Result<Option<u8>> {
     let machine = Machine::read();
     let plan = sampler::choose(plan::plans(&machine, sampling)?, sampling, &machine)?;
-    let density = Density { launched: matches!(target, Target::Command(..)), tracing: false };
+    let launched = matches!(target, Target::Command(..));
+    let mut traces = Traces::start(&plan, sampling, launched, feed);
+    let density = Density { launched, tracing: traces.is_some() };
     let mut sampler = Sampler::new(&plan, sampling, density, &machine)?;
+    traces.iter_mut().for_each(|traces| traces.declare(&mut sampler.events));
     let provenance = Provenance { live: true, ..Provenance::default() };
     feed.send(Input::Description(Description { events: sampler.events.list().to_vec(), provenance }));
     if matches!(sampling.rate, Some(Rate::Frequency(hertz)) if hertz > machine.max_rate) {
@@ -82,13 +88,18 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
     };
     announce(&plan, sampling, density, &machine);
 
-    let mut recorder = Recorder { sampler, watched, feed, upkeep: Instant::now() };
+    let mut recorder = Recorder { sampler, traces, watched, feed, upkeep: Instant::now() };
     let status = match recorder.run(None) {
         Turn::Over(status) => status,
         Turn::Stop { interrupted } => recorder.end_command(interrupted),
         Turn::Timeout => 0,
     };
-    recorder.sampler.finish(feed);
+    let Recorder { sampler, traces, .. } = recorder;
+    if let Some(traces) = traces {
+        traces.sweep(feed);
+        traces.report(feed);
+    }
+    sampler.finish(feed);
     feed.send(Input::End);
     Ok((status != 0).then_some(status))
 }
@@ -96,15 +107,21 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
 impl Recorder<'_> {
     fn run(&mut self, timeout: Option<Duration>) -> Turn {
         let started = Instant::now();
+        let interval = if self.traces.is_some() { SWEEP_INTERVAL_TRACING } else { SWEEP_INTERVAL };
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
-            self.feed.wait(self.sampler.rings().chain(self.watched.handles()), SWEEP_INTERVAL);
+            self.feed.wait(self.sampler.rings().chain(self.watched.handles()), interval);
             let request = self.feed.request();
             // Read before the sweep, so that an idle ring cannot hold up the others.
             let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-            self.sampler.sweep(self.feed, |_, _| {});
+            self.sampler
+                .sweep(self.feed, |pid, tid| self.traces.iter().for_each(|traces| traces.notice(pid, tid)));
+            self.traces.iter().for_each(|traces| traces.sweep(self.feed));
             self.feed.settle(now.saturating_sub(SLACK).as_nanos() as u64);
             match request {
-                Some(Request::Roll) => self.feed.roll(),
+                Some(Request::Roll) => {
+                    self.traces.iter().for_each(|traces| traces.report(self.feed));
+                    self.feed.roll();
+                }
                 Some(Request::Stop { interrupted }) => return Turn::Stop { interrupted },
                 None => self.feed.flush_if_idle(),
             }
@@ -155,5 +172,6 @@ fn announce(plan: &Plan, sampling: &Sampling, density: Density, machine: &Machin
     };
     let mut events: Vec<_> = plan.counters.iter().map(describe).collect();
     events.dedup();
-    log::info!("recording {}: {}", events.join(", "), plan.meaning);
+    let traced = "software branch traces, which pause threads briefly, give nearly exact execution counts";
+    log::info!("recording {}: {}", events.join(", "), if density.tracing { traced } else { plan.meaning });
 }

@@ -11,6 +11,7 @@ mod ring;
 mod sampler;
 mod spelling;
 mod stream;
+mod traces;
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -88,7 +88,7 @@ impl Plan {
 /// The plans worth trying, best first. A VM may describe hardware that it then refuses to open.
 pub fn plans(machine: &Machine, sampling: &Sampling) -> anyhow::Result<Vec<Plan>> {
     const EXACT: &str = "the CPU's branch records give exact execution counts";
-    const ESTIMATED: &str = "without branch records, execution counts are estimated from where time is spent";
+    const ESTIMATED: &str = "without branch records, execution counts are estimated from where time is spent; --trace does better";
     let plan = |events: &[String], branches: bool| {
         let lists: anyhow::Result<Vec<_>> =
             events.iter().map(|list| spelling::parse(list, machine)).collect();
