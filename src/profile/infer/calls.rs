@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::clues::Clue;
-use super::function::{Function, Site};
+use super::function::{Function, LEAST_ESTIMATE, Site};
 use crate::address::LinkAddress;
 use crate::binary::decode::Kind;
 
@@ -113,6 +113,7 @@ impl Stacks {
             }));
             limit(&mut calls[first..], functions[caller].count(site.block));
         }
+        calls.retain(|calls| calls.count >= LEAST_ESTIMATE);
         calls.sort_by_key(|calls| calls.to);
         let mut unexplained: Vec<_> = functions.iter().map(Function::head).collect();
         for group in calls.chunk_by_mut(|a, b| a.to == b.to) {

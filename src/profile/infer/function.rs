@@ -13,6 +13,8 @@ const EDGE_COST: f64 = 0.8;
 const UNSEEN_EDGE_COST: f64 = 3.0;
 /// The part of a sample that every arc is granted. Flow then divides between paths that have none.
 const BENEFIT_OF_DOUBT: f64 = 0.008;
+/// Code with a smaller count is left out of the profile, for the compiler to judge.
+pub const LEAST_ESTIMATE: f64 = 0.01;
 
 /// A basic block.
 pub struct Block {
@@ -96,6 +98,10 @@ impl Function {
                 }
                 flows[self.blocks.len()] = flows[0];
             }
+        }
+        // However seldom, it was called. GCC 12 takes a head of zero to mean that none of it ran.
+        for arc in [0, self.blocks.len()] {
+            flows[arc] = flows[arc].max(LEAST_ESTIMATE);
         }
         self.flows = flows;
     }
@@ -210,7 +216,7 @@ mod tests {
                 surpluses[to as usize] += flow;
             }
             let lost: f64 = surpluses.iter().map(|surplus| surplus.abs()).sum();
-            prop_assert!(lost < 0.02 * function.flows.iter().sum::<f64>(), "{surpluses:?} {:?}", function.flows);
+            prop_assert!(lost < 0.05 + 0.02 * function.flows.iter().sum::<f64>(), "{surpluses:?} {:?}", function.flows);
         }
     }
 }

@@ -13,7 +13,7 @@ mod network;
 use rayon::prelude::*;
 
 use self::calls::Stacks;
-use self::function::Function;
+use self::function::{Function, LEAST_ESTIMATE};
 use super::flow::{Flow, Range, Transfer};
 use crate::address::LinkAddress;
 use crate::binary::decode::decode;
@@ -23,8 +23,6 @@ use crate::counts::Counts;
 
 /// Profiles hold whole numbers, and estimates are often a fraction of a sample.
 const COUNT_PER_SAMPLE: f64 = 1000.0;
-/// Code with less is left out of the profile, for the compiler to judge.
-const LEAST_ESTIMATE: f64 = 0.01;
 /// Samples gather on about one instruction in this many, since a CPU retires several at once.
 const RETIRED_TOGETHER: f64 = 4.0;
 
@@ -62,11 +60,18 @@ pub fn infer(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
     let mut flow = Flow::default();
     for function in &functions {
         flow.ranges.extend(function.blocks.iter().enumerate().filter_map(|(index, block)| {
-            Some(Range { first: block.first, last: block.last, count: whole(function.count(index))? })
+            let count = function.count(index);
+            (count >= LEAST_ESTIMATE).then(|| Range {
+                first: block.first,
+                last: block.last,
+                count: whole(count),
+            })
         }));
     }
-    flow.transfers.extend(stacks.calls(&functions).into_iter().filter_map(|calls| {
-        Some(Transfer { from: calls.from, to: functions[calls.to].range.start, count: whole(calls.count)? })
+    flow.transfers.extend(stacks.calls(&functions).into_iter().map(|calls| Transfer {
+        from: calls.from,
+        to: functions[calls.to].range.start,
+        count: whole(calls.count),
     }));
     hits.retain(|&(address, _)| calls::containing(&functions, address).is_none());
     add_undecoded(&hits, symbols, &mut flow);
@@ -87,7 +92,7 @@ fn function_ranges(mut addresses: Vec<LinkAddress>, symbols: &Symbols) -> Vec<st
 fn add_undecoded(hits: &[(LinkAddress, f64)], symbols: &Symbols, flow: &mut Flow) {
     let mut entered = None;
     for &(address, samples) in hits {
-        let Some(count) = whole(samples / RETIRED_TOGETHER) else { continue };
+        let count = whole(samples / RETIRED_TOGETHER);
         flow.ranges.push(Range { first: address, last: address, count });
         if let Some(to) = symbols.containing(address).map(|symbol| symbol.start)
             && entered.replace(to) != Some(to)
@@ -97,7 +102,7 @@ fn add_undecoded(hits: &[(LinkAddress, f64)], symbols: &Symbols, flow: &mut Flow
     }
 }
 
-/// A count as profiles give it, unless it is too small to tell from none.
-fn whole(estimate: f64) -> Option<u64> {
-    (estimate >= LEAST_ESTIMATE).then_some((estimate * COUNT_PER_SAMPLE) as u64)
+/// A count as profiles give it.
+fn whole(estimate: f64) -> u64 {
+    (estimate * COUNT_PER_SAMPLE).ceil() as u64
 }
