@@ -129,6 +129,11 @@ impl Exporter {
             (functions, code) = self.read(ends.chain(callers).filter_map(link).collect());
             (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
         }
+        let fault = self.debug_info.as_ref().ok().and_then(DebugInfo::fault);
+        if let Some(fault) = fault {
+            let nothing_left = functions.is_empty() && options.formats.iter().all(for_compilers);
+            ensure!(!fault.interrupted && !nothing_left, "{}", fault.message);
+        }
         let sampled = Sampled::new(&flow, &code, &self.symbols, &functions);
         let compilers = compilers(&sampled);
         let probes = self.probes(&code)?.filter(|probes| probes::cover_most(&sampled, probes));
@@ -163,6 +168,7 @@ impl Exporter {
             }
         }
         let mut advice = files.advice;
+        advice.extend(fault.map(|fault| fault.message.clone()));
         match failure {
             Some(cause) if written.is_empty() && !options.formats.contains(&Format::Folded) => bail!(cause),
             _ => advice.extend(failure),

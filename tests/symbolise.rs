@@ -213,7 +213,7 @@ fn discarded_code_does_not_shadow_real_code() {
             let (kept, collected) = (tempdir().unwrap(), tempdir().unwrap());
             let units = [(CLANGXX, flags); 3];
             let kept = agrees(&shapes_by_unit(kept.path(), units, &["-no-pie", linker]));
-            // llvm-symbolizer is itself misled here, so the build that keeps everything is the reference.
+            // Dead lines overlap live ones here, so the build that keeps everything is the reference.
             let binary = shapes_by_unit(collected.path(), units, &["-pie", linker, "-Wl,--gc-sections"]);
             let collected = open(&binary).functions(&instructions(&binary));
             assert_eq!(collected.len(), kept.len() - 1);
@@ -430,5 +430,5 @@ fn a_file_that_is_cut_short_while_open_is_a_fault() {
     let (addresses, mut debug) = (instructions(&binary), open(&binary));
     std::fs::write(&binary, "").unwrap();
     assert_eq!(debug.functions(&addresses), []);
-    assert!(debug.fault().unwrap().contains("cut short"));
+    assert!(debug.fault().is_some_and(|fault| fault.interrupted && fault.message.contains("cut short")));
 }

@@ -19,7 +19,7 @@ pub struct Cache {
     /// The end and the entry of each of their ranges, by start.
     ranges: BTreeMap<LinkAddress, (LinkAddress, LinkAddress)>,
     undescribed: HashSet<LinkAddress>,
-    pub bytes: usize,
+    bytes: usize,
     budget: usize,
 }
 

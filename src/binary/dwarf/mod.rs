@@ -35,8 +35,30 @@ use super::search::Search;
 use super::sections::Sections;
 use crate::address::LinkAddress;
 
-/// The memory that one binary's tables may keep between rolls. All of SQLite takes 6 MiB.
-const CACHE_BYTES: usize = 48 << 20;
+/// The memory that one binary's tables may keep between rolls. All of SQLite takes 5 MiB, and 9,000
+/// functions of Ceph take 55.
+const CACHE_BYTES: usize = 128 << 20;
+
+/// Debug information that was needed and could not be used.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// The first cause, with its remedy.
+    pub message: String,
+    /// Whether a read or a write failed. A profile would then lack functions for no lasting reason.
+    pub interrupted: bool,
+}
+
+impl Fault {
+    fn of(errors: &[anyhow::Error], file: &Binary) -> Option<Self> {
+        let failed = errors.iter().find(|error| error.root_cause().is::<std::io::Error>());
+        let first = failed.or(errors.first())?;
+        let remedy =
+            if first.root_cause().is::<gimli::Error>() { "; get an undamaged copy of the file" } else { "" };
+        let (count, path) = (errors.len(), file.path.display());
+        let message = format!("{count} of the units in {path} cannot be read: {first:#}{remedy}");
+        Some(Self { message, interrupted: failed.is_some() })
+    }
+}
 
 /// The debug information of one binary.
 pub struct DebugInfo {
@@ -50,7 +72,7 @@ pub struct DebugInfo {
     index: Index,
     cache: Cache,
     units_read: usize,
-    fault: Option<String>,
+    fault: Option<Fault>,
 }
 
 impl DebugInfo {
@@ -118,19 +140,14 @@ impl DebugInfo {
         found.into_values().collect()
     }
 
-    /// Why the last call of [`Self::functions`] may have left some out, with the remedy.
-    pub fn fault(&self) -> Option<&str> {
-        self.fault.as_deref()
+    /// Why the last call of [`Self::functions`] may have left some out.
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
     }
 
     /// How many times a unit has been parsed.
     pub fn units_read(&self) -> usize {
         self.units_read
-    }
-
-    /// The memory that is kept for later calls of [`Self::functions`].
-    pub fn cached_bytes(&self) -> usize {
-        self.cache.bytes
     }
 
     fn read(&mut self, mut wanted: BTreeSet<u64>) -> Vec<Function> {
@@ -151,15 +168,11 @@ impl DebugInfo {
                 Err(error) => faults.push(error.context(format!("the unit at {start:#x}"))),
             }
         }
-        self.fault = faults.first().map(|first| {
-            let damaged = first.root_cause().is::<gimli::Error>();
-            let remedy = if damaged { "; the file is damaged, so get a good copy of it" } else { "" };
-            let path = self.file.path.display();
-            format!(
-                "{} part(s) of the debug information in {path} cannot be used: {first:#}{remedy}",
-                faults.len()
-            )
-        });
+        if !faults.is_empty() {
+            // A package may yet be put in its place.
+            self.packages.take();
+        }
+        self.fault = Fault::of(&faults, &self.file);
         functions
     }
 

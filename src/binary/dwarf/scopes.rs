@@ -15,6 +15,9 @@ use super::unit::{Unit, find, number};
 /// Deeper nesting is damage, and would overflow the stack of whoever walks the tree by recursion.
 const MAX_DEPTH: usize = 512;
 
+/// Entries can share one long list of ranges, so a small unit could otherwise fill our memory.
+const MAX_INLINED_RANGES: usize = 1 << 20;
+
 /// A function before its lines are known. Files still have the unit's numbers.
 pub struct Outline {
     /// In the order of addresses, and without overlap.
@@ -79,6 +82,7 @@ pub fn outline<'a>(
                 })?;
                 let Outline { scopes, inlined, .. } = &mut outlines[function];
                 let index = scopes.len() as u32;
+                ensure!(inlined.len() < MAX_INLINED_RANGES, "a function has implausibly many inlined parts");
                 scopes.push(Scope { declaration, parent: Some(parent), call: call_site(&attributes) });
                 inlined.extend(ranges.iter().map(|range| (range.clone(), index)));
                 Some((function, index))

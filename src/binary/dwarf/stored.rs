@@ -113,6 +113,8 @@ impl Stored {
             let bytes = self.read(offset, length)?;
             let text = until_nul(&bytes);
             if text.len() < bytes.len() {
+                // Strings are kept, so they cost more than bytes that are only passed over.
+                self.spend(4 * text.len() as u64)?;
                 return Ok(text.to_vec());
             }
         }

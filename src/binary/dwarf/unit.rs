@@ -156,7 +156,7 @@ impl<'a> Unit<'a> {
     pub fn string(&self, value: AttributeValue<Shared>) -> anyhow::Result<Vec<u8>> {
         let (file, section, offset) = match value {
             AttributeValue::String(text) => {
-                self.file.section(SectionId::DebugInfo).spend(text.len() as u64)?;
+                self.file.section(SectionId::DebugInfo).spend(4 * text.len() as u64)?;
                 return Ok(text.bytes().to_vec());
             }
             AttributeValue::DebugStrRef(offset) => (self.file, SectionId::DebugStr, offset.0 as u64),
@@ -267,7 +267,7 @@ impl<'a> Unit<'a> {
         let mut list = lists.ranges(offset, self.encoding, low.flatten().unwrap_or(0), &addresses, base)?;
         // Raw entries, so that those which stand for no code are paid for too.
         while let Some(entry) = list.next_raw()? {
-            section.spend(size_of::<Range<u64>>() as u64)?;
+            section.spend(64)?;
             ranges.extend(list.convert_raw(entry)?.map(|range| range.begin..range.end));
         }
         Ok(())

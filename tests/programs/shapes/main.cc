@@ -28,7 +28,7 @@ __attribute__((noinline)) unsigned with_lambda(Grid &grid) {
 
 int main(int argc, char **) {
     shapes::Grid grid(argc);
-    for (unsigned round = 0; round < 3000; round++) {
+    for (unsigned round = 0; round < 3000000; round++) {
         sink = shapes::with_cold_part(grid, round % 9) + shapes::with_lambda(grid);
         sink = shapes::shared(grid, round % 5) + grid.far_from_its_class(round % 6);
         sink = shapes::first_twin(round) + shapes::second_twin(sink) + plain_step(round);
