@@ -69,11 +69,17 @@ pub struct MergeArgs {
 /// The ways in, and how long to record.
 #[derive(Debug, Args)]
 #[command(next_help_heading = "What to record", about = None)]
-#[command(group(ArgGroup::new("way-in").required(true).args(["pid", "input", "stdin", "command"])))]
+#[command(group(ArgGroup::new("way-in").required(true).args(["pid", "unit", "cgroup", "input", "stdin", "command"])))]
 pub struct InputArgs {
     /// Attach to a running process, with all its threads and children. Repeatable
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i32::MAX.into()))]
     pub pid: Vec<u32>,
+    /// Follow all processes of a systemd unit, across its restarts. Waits if it is not running
+    #[arg(short, long, value_name = "NAME", value_parser = unit_name)]
+    pub unit: Option<String>,
+    /// Follow all processes of a cgroup, such as a container's. Waits if it does not exist
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Option<PathBuf>,
     /// Convert a file that `perf record` wrote. Repeatable
     #[arg(short, long, value_name = "FILE", num_args = 1..)]
     pub input: Vec<PathBuf>,
@@ -188,6 +194,21 @@ fn time(text: &str) -> Result<Duration, String> {
     let time = seconds.or_else(|| humantime::parse_duration(text).ok());
     time.filter(|time| (Duration::from_millis(1)..LONGEST).contains(time))
         .ok_or("use a time such as 500ms, 90s or 10m".into())
+}
+
+/// A unit's full name. As for systemctl, one without a type is a service.
+fn unit_name(text: &str) -> Result<String, String> {
+    const WITH_PROCESSES: [&str; 6] = ["service", "scope", "slice", "socket", "mount", "swap"];
+    const WITHOUT: [&str; 5] = ["target", "timer", "path", "device", "automount"];
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || ":-_.\\@".contains(c);
+    match text.rsplit_once('.').map_or("", |(_, kind)| kind) {
+        _ if text.is_empty() || !text.chars().all(is_allowed) => {
+            Err("use a name that `systemctl list-units` shows, such as nginx; a path goes to --cgroup".into())
+        }
+        kind if WITHOUT.contains(&kind) => Err(format!("a {kind} has no processes; name its service")),
+        kind if WITH_PROCESSES.contains(&kind) => Ok(text.into()),
+        _ => Ok(format!("{text}.service")),
+    }
 }
 
 fn percent(text: &str) -> Result<f64, String> {

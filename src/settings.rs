@@ -13,7 +13,7 @@ use crate::cli::{Cli, InputArgs, MergeArgs, OutputArgs, SamplingArgs};
 use crate::output::{folder, publish};
 use crate::source::machine::Machine;
 use crate::source::plan::{self, Rate, Sampling};
-use crate::source::{Inheritance, Source, Target};
+use crate::source::{Group, Inheritance, Source, Target};
 use crate::{export, ingest, merge, stack};
 
 /// Marks an error as the fault of the call, which has an exit status of its own.
@@ -95,9 +95,10 @@ fn source(
         return Ok(if input.stdin { Source::Stdin } else { Source::Files(input.input.clone()) });
     }
     plan::plans(&Machine::read(), &sampling)?;
-    let target = match input.command.is_empty() {
-        true => Target::Processes(input.pid.iter().copied().map(Pid).collect()),
-        false => Target::Command(input.command.clone(), inheritance),
+    let target = match input.unit.clone().map(Group::Unit).or(input.cgroup.clone().map(Group::Path)) {
+        Some(group) => Target::Group(group),
+        None if input.command.is_empty() => Target::Processes(input.pid.iter().copied().map(Pid).collect()),
+        None => Target::Command(input.command.clone(), inheritance),
     };
     Ok(Source::Live(target, sampling))
 }

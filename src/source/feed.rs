@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -57,6 +57,8 @@ pub struct Progress {
     pub total_bytes: AtomicU64,
     /// The samples read.
     pub samples: AtomicU64,
+    /// Whether it waits for its unit or cgroup to start.
+    pub is_waiting: AtomicBool,
 }
 
 /// Makes requests of a source.

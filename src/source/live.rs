@@ -7,6 +7,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::Target;
 use super::attach::Attached;
+use super::cgroup::Followed;
 use super::feed::{Feed, Request};
 use super::launch::Launched;
 use super::machine::Machine;
@@ -33,6 +34,7 @@ const GRACE_AFTER_TERMINATE: Duration = Duration::from_secs(5);
 /// The target, once it is being sampled.
 enum Watched {
     Attached(Attached),
+    Followed(Followed),
     Launched(Launched),
 }
 
@@ -41,6 +43,7 @@ impl Watched {
     fn handles(&self) -> Vec<BorrowedFd<'_>> {
         match self {
             Self::Attached(attached) => attached.handles().collect(),
+            Self::Followed(followed) => vec![followed.handle()],
             Self::Launched(launched) => vec![launched.handle()],
         }
     }
@@ -82,6 +85,7 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
     }
     let watched = match target {
         Target::Processes(pids) => Watched::Attached(Attached::start(pids, &mut sampler, feed)?),
+        Target::Group(group) => Watched::Followed(Followed::start(group, &mut sampler, feed)?),
         Target::Command(words, inheritance) => {
             Watched::Launched(Launched::start(words, *inheritance, &mut sampler)?)
         }
@@ -140,6 +144,10 @@ impl Recorder<'_> {
         match &mut self.watched {
             Watched::Attached(attached) => {
                 attached.is_over(&mut self.sampler, self.feed, is_time).then_some(0)
+            }
+            Watched::Followed(followed) => {
+                followed.follow(&mut self.sampler, self.feed, is_time);
+                None
             }
             Watched::Launched(launched) => launched.status(),
         }

@@ -1,6 +1,7 @@
 //! The ways in. Each source turns its input into the same [`Input`](crate::ingest::chunk::Input)s.
 
 mod attach;
+mod cgroup;
 pub mod feed;
 mod launch;
 mod live;
@@ -16,6 +17,7 @@ mod traces;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+pub use self::cgroup::Group;
 use self::feed::Feed;
 pub use self::launch::Inheritance;
 use self::plan::Sampling;
@@ -37,6 +39,8 @@ pub enum Source {
 pub enum Target {
     /// Running processes, with their threads and descendants.
     Processes(Vec<Pid>),
+    /// All processes of a cgroup, whenever it exists.
+    Group(Group),
     /// A command to launch, with its arguments.
     Command(Vec<OsString>, Inheritance),
 }

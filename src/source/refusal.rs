@@ -63,6 +63,20 @@ pub fn of_target(error: &io::Error, target: &str, descriptors: usize) -> anyhow:
     anyhow!("cannot sample {target}: {cause} ({error})")
 }
 
+/// Explains the failure to open on a cgroup an event that we can open on ourselves.
+pub fn of_cgroup(error: &io::Error, target: &str) -> anyhow::Error {
+    let cause = match error.raw_os_error().unwrap_or(0) {
+        libc::EACCES | libc::EPERM => {
+            "that takes CAP_PERFMON. Run afdo-live with sudo or from its systemd unit, or use --pid for a process of your own"
+        }
+        libc::EINVAL | libc::ENOENT | libc::EBADF => {
+            "this kernel cannot sample it (CONFIG_CGROUP_PERF, with the perf_event controller on its hierarchy). Use --pid"
+        }
+        _ => "the kernel gave no more detail",
+    };
+    anyhow!("cannot sample {target}: {cause} ({error})")
+}
+
 /// Explains the failure to map even the smallest rings.
 pub fn of_rings(error: &io::Error) -> anyhow::Error {
     anyhow!(

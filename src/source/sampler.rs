@@ -1,7 +1,7 @@
 //! Open perf events, and the rings that they write to.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -35,6 +35,13 @@ pub enum Scope {
     Thread(Pid, Tid),
     /// The programs that the calling thread launches from now on, from their exec.
     Launched,
+    /// Whatever runs in the cgroup whose folder is open as this descriptor, or below it.
+    Cgroup(RawFd),
+}
+
+/// Tests whether we may sample cgroups, which takes the same right as sampling a whole CPU. The event stays off.
+pub fn probe_cgroups() -> io::Result<()> {
+    open_event(&dummy_attr(), -1, nix::sched::sched_getcpu()? as i32, 0).map(drop)
 }
 
 /// The first of `plans` that the kernel accepts.
@@ -189,13 +196,14 @@ impl Sampler {
     pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
         for (index, slot) in self.slots.iter().enumerate() {
             let (mut attr, mut id) = (slot.attr, 0);
-            attr.set_inherit(1);
-            let (target, process) = match scope {
-                Scope::Thread(pid, tid) => (tid.0 as i32, Some(pid)),
-                Scope::Launched => (0, None),
+            let (target, process, flags) = match scope {
+                Scope::Thread(pid, tid) => (tid.0 as i32, Some(pid), 0),
+                Scope::Launched => (0, None, 0),
+                Scope::Cgroup(folder) => (folder, None, sys::PERF_FLAG_PID_CGROUP),
             };
+            attr.set_inherit((flags == 0).into());
             attr.set_enable_on_exec(matches!(scope, Scope::Launched).into());
-            let fd = open_event(&attr, target, slot.cpu as i32, 0)?;
+            let fd = open_event(&attr, target, slot.cpu as i32, flags)?;
             let (event, ring) = (fd.as_raw_fd(), self.rings[slot.ring].as_fd().as_raw_fd());
             // SAFETY: both descriptors are open events, and `id` has room for the one word that is written.
             let failed = unsafe {
@@ -292,9 +300,18 @@ impl Sampler {
             self.descriptors.iter().map(|open| PollFd::new(open.fd.as_fd(), PollFlags::empty())).collect();
         let _ = poll(&mut polled, PollTimeout::ZERO);
         let hung_up: Vec<_> = polled.iter().map(|fd| fd.any() == Some(true)).collect();
+        self.close(hung_up, feed);
+    }
+
+    /// Closes all events, after a sweep for their last records. The rings stay.
+    pub fn close_all(&mut self, feed: &mut Feed) {
+        self.close(vec![true; self.descriptors.len()], feed);
+    }
+
+    fn close(&mut self, which: Vec<bool>, feed: &mut Feed) {
         self.sweep(feed, |_, _| {});
-        let mut hung_up = hung_up.into_iter();
-        for finished in self.descriptors.extract_if(.., |_| hung_up.next() == Some(true)) {
+        let mut which = which.into_iter();
+        for finished in self.descriptors.extract_if(.., |_| which.next() == Some(true)) {
             self.lost_in_closed += finished.lost();
             self.events.retire(finished.id);
         }
