@@ -130,7 +130,7 @@ impl Counts {
 
     /// Adds `other`, with its weights multiplied by `factor`.
     pub fn add(&mut self, other: &Self, factor: f64) {
-        self.samples += other.samples;
+        self.samples = self.samples.saturating_add(other.samples);
         self.weight += other.weight.scaled(factor);
         add_table(&mut self.hits, &other.hits, factor);
         add_table(&mut self.runs, &other.runs, factor);
@@ -138,6 +138,12 @@ impl Counts {
         for (context, runs) in &other.contexts {
             add_table(self.contexts.entry(context.clone()).or_default(), runs, factor);
         }
+    }
+
+    /// The weight of each table entry, in no particular order.
+    pub fn weights(&self) -> impl Iterator<Item = Weight> {
+        let runs = self.contexts.values().chain([&self.runs]).flat_map(HashMap::values);
+        self.hits.values().chain(self.calls.values()).chain(runs).copied()
     }
 
     /// The number of table entries, which is what memory follows.

@@ -3,6 +3,7 @@
 //! The library exists for the `afdo-live` program and its tests. `docs/architecture.md` is its map.
 
 pub mod address;
+pub mod aging;
 pub mod binary;
 pub mod cli;
 pub mod counts;
@@ -19,6 +20,7 @@ pub mod profile;
 pub mod settings;
 pub mod source;
 pub mod stack;
+pub mod state;
 pub mod tally;
 pub mod trace;
 pub mod verdict;

@@ -46,6 +46,8 @@ counters! {
         unknown_event,
         /// Left out so that a live recording could keep up.
         overload,
+        /// Of builds that the totals have let go, to stay within their bounds.
+        retired,
     }
 }
 
@@ -78,6 +80,20 @@ counters! {
         malformed,
         /// Of any type, that came after newer ones had been applied.
         late,
+    }
+}
+
+counters! {
+    /// What the totals have let go, to stay within their bounds.
+    Shed {
+        /// Whole builds. Their samples are among the dropped ones.
+        builds,
+        /// The coldest entries of tables.
+        entries,
+        /// The weight of those entries, as the counts of a profile.
+        counts,
+        /// The coldest frames of call stacks, whose weight went to their callers.
+        frames,
     }
 }
 
@@ -128,7 +144,12 @@ impl BinaryTally {
 
     /// Its samples, of all events.
     pub fn samples(&self) -> u64 {
-        self.series.values().map(|counts| counts.samples).sum()
+        self.series.values().fold(0, |sum, counts| sum.saturating_add(counts.samples))
+    }
+
+    /// The entries of its tables, which is what memory follows.
+    pub fn entries(&self) -> usize {
+        self.series.values().map(Counts::entries).sum()
     }
 
     /// Adds `other`, with its weights multiplied by `factor`.
@@ -138,7 +159,7 @@ impl BinaryTally {
         }
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
-        self.hugepage_samples += other.hugepage_samples;
+        self.hugepage_samples = self.hugepage_samples.saturating_add(other.hugepage_samples);
         for (series, counts) in &other.series {
             self.series.entry(series.clone()).or_default().add(counts, factor);
         }
@@ -162,6 +183,8 @@ pub struct Tally {
     pub events: Vec<EventTotal>,
     /// What became of the stacks.
     pub stacks: stack::Statistics,
+    /// What was let go.
+    pub shed: Shed,
     /// Call stacks, by the event of their [`Series`].
     pub trees: BTreeMap<String, Arc<CallTree>>,
     /// The binaries. Sharing them makes a copy of a tally cheap.
@@ -171,12 +194,13 @@ pub struct Tally {
 impl Tally {
     /// Adds `other`, with its weights multiplied by `factor`. Numbers of samples are never scaled.
     pub fn add(&mut self, other: &Self, factor: f64) {
-        self.samples += other.samples;
+        self.samples = self.samples.saturating_add(other.samples);
         self.lost = self.lost.saturating_add(other.lost);
         self.dropped.add(&other.dropped);
         self.dropped_branches.add(&other.dropped_branches);
         self.records.add(&other.records);
         self.stacks.add(&other.stacks);
+        self.shed.add(&other.shed);
         other.events.iter().for_each(|event| self.add_event(&event.name, event.samples));
         for (event, tree) in &other.trees {
             Arc::make_mut(self.trees.entry(event.clone()).or_default()).add(tree, factor);
@@ -187,7 +211,7 @@ impl Tally {
     /// Adds samples to the event called `name`.
     pub fn add_event(&mut self, name: &str, samples: u64) {
         match self.events.iter_mut().find(|event| event.name == name) {
-            Some(event) => event.samples += samples,
+            Some(event) => event.samples = event.samples.saturating_add(samples),
             None => self.events.push(EventTotal { name: name.into(), samples }),
         }
     }

@@ -61,11 +61,11 @@ pub struct Statistics {
 impl Statistics {
     /// Adds `other`.
     pub fn add(&mut self, other: &Self) {
-        self.total += other.total;
-        self.complete += other.complete;
-        self.joined += other.joined;
-        self.partly_joined += other.partly_joined;
-        self.joined_frames += other.joined_frames;
+        self.total = self.total.saturating_add(other.total);
+        self.complete = self.complete.saturating_add(other.complete);
+        self.joined = self.joined.saturating_add(other.joined);
+        self.partly_joined = self.partly_joined.saturating_add(other.partly_joined);
+        self.joined_frames = self.joined_frames.saturating_add(other.joined_frames);
     }
 }
 

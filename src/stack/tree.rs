@@ -71,6 +71,22 @@ impl CallTree {
         self.graft(other, factor, |_| true);
     }
 
+    /// Each frame with its depth and the weight of the stacks that end in it, in sorted order, callers first.
+    pub fn frames(&self) -> impl Iterator<Item = (usize, Frame<'_>, Weight)> {
+        self.walk().into_iter().map(|(node, depth)| (depth, self.frame(node), self.nodes[node].1))
+    }
+
+    /// Adds frames as [`Self::frames`] gives them.
+    pub fn add_frames<'a>(&mut self, frames: impl IntoIterator<Item = (usize, Frame<'a>, Weight)>) {
+        let (mut callers, mut recent) = (Vec::new(), NONE);
+        for (depth, frame, weight) in frames {
+            callers.truncate(depth);
+            let node = self.child(callers.last().copied().unwrap_or(NONE), frame, &mut recent);
+            self.nodes[node as usize].1 += weight;
+            callers.push(node);
+        }
+    }
+
     /// The number of frames held, which is what memory follows: about 70 bytes each.
     pub fn entries(&self) -> usize {
         self.nodes.len()
@@ -219,10 +235,7 @@ impl CallTree {
 
 impl PartialEq for CallTree {
     fn eq(&self, other: &Self) -> bool {
-        fn content(tree: &CallTree) -> impl Iterator<Item = (usize, Frame<'_>, Weight)> {
-            tree.walk().into_iter().map(|(node, depth)| (depth, tree.frame(node), tree.nodes[node].1))
-        }
-        content(self).eq(content(other))
+        self.frames().eq(other.frames())
     }
 }
 
