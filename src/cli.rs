@@ -10,10 +10,17 @@ use clap::{ArgGroup, Args, Parser, Subcommand, value_parser};
 use crate::format::Format;
 use crate::source::plan::CallGraph;
 
+/// The options that say what to record. A recording has one of them.
+pub const WAYS_IN: [&str; 6] = ["pid", "unit", "cgroup", "input", "stdin", "command"];
+
+/// The output folder, unless the user names one.
+pub const DEFAULT_OUT: &str = "afdo-profiles";
+
 const EXAMPLES: &str = "\
 Examples:
   afdo-live -- ./app input.txt          Profile a command from start to end
   afdo-live --pid 1234                  Attach; `kill -USR1` writes a profile at once
+  afdo-live --unit nginx --resume       Follow a service across its restarts
   perf record -b -o - ./app | afdo-live --stdin
   afdo-live --input perf.data --binary ./app --format gcc
 
@@ -49,6 +56,19 @@ pub struct Cli {
 pub enum Task {
     /// Add up the counts of several runs or hosts, by build id, and write profiles
     Merge(Box<MergeArgs>),
+    /// Say what this machine and a binary allow, and how to get more
+    Doctor(DoctorArgs),
+}
+
+/// What to examine besides the machine.
+#[derive(Debug, Args)]
+#[command(about = None, after_help = "Exit status: 1 if no profile could be made as things stand, else 0.")]
+pub struct DoctorArgs {
+    /// A program or library to be profiled
+    pub binary: Option<PathBuf>,
+    /// Also look here for its debug file. Repeatable
+    #[arg(long, value_name = "DIR")]
+    pub debug_dir: Vec<PathBuf>,
 }
 
 /// The folders to add up.
@@ -69,7 +89,8 @@ pub struct MergeArgs {
 /// The ways in, and how long to record.
 #[derive(Debug, Args)]
 #[command(next_help_heading = "What to record", about = None)]
-#[command(group(ArgGroup::new("way-in").required(true).args(["pid", "unit", "cgroup", "input", "stdin", "command"])))]
+#[command(group(ArgGroup::new("way-in").args(WAYS_IN)))]
+#[command(group(ArgGroup::new("what").required(true).multiple(true).args(WAYS_IN).arg("config")))]
 pub struct InputArgs {
     /// Attach to a running process, with all its threads and children. Repeatable
     #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i32::MAX.into()))]
@@ -89,6 +110,9 @@ pub struct InputArgs {
     /// Launch a command, and record it from its first instruction
     #[arg(last = true)]
     pub command: Vec<OsString>,
+    /// Read these options, and a list of targets, from a TOML file. The command line wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// Time between rolls, each of which publishes all that has been counted [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pub interval: Option<Duration>,
@@ -101,6 +125,14 @@ pub struct InputArgs {
     /// Let old behaviour fade: counts of this age weigh half [default: they never fade]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pub half_life: Option<Duration>,
+}
+
+impl InputArgs {
+    /// Whether one of [`WAYS_IN`] is set.
+    pub fn has_way_in(&self) -> bool {
+        let lists = self.pid.len() + self.input.len() + self.command.len();
+        lists > 0 || self.unit.is_some() || self.cgroup.is_some() || self.stdin
+    }
 }
 
 /// What to write, and where.

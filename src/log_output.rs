@@ -1,5 +1,6 @@
-//! Messages on standard error.
+//! Messages on standard error, which may be a terminal or systemd's journal.
 
+use std::cell::OnceCell;
 use std::io::Write;
 use std::sync::LazyLock;
 
@@ -9,6 +10,17 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 /// The progress displays, which make way for each message.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+/// Children inherit the variable, so it names the stream that it is about.
+static IS_JOURNAL: LazyLock<bool> = LazyLock::new(|| {
+    let ours =
+        nix::sys::stat::fstat(std::io::stderr()).map(|file| format!("{}:{}", file.st_dev, file.st_ino));
+    ours.is_ok_and(|ours| std::env::var("JOURNAL_STREAM") == Ok(ours))
+});
+
+thread_local! {
+    static LABEL: OnceCell<String> = const { OnceCell::new() };
+}
+
 struct Logger;
 
 impl Log for Logger {
@@ -17,18 +29,23 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        let label = match record.level() {
-            Level::Error => "error: ",
-            Level::Warn => "warning: ",
-            Level::Info | Level::Debug | Level::Trace => "",
-        };
-        // Names come from other people's files, and must not be able to steer a terminal.
-        let text = record.args().to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
-        if self.enabled(record.metadata()) {
-            // A closed terminal is no reason to stop recording.
-            let _ = BARS
-                .suspend(|| std::io::stderr().write_all(format!("afdo-live: {label}{text}\n").as_bytes()));
+        if !self.enabled(record.metadata()) {
+            return;
         }
+        let (priority, kind) = match record.level() {
+            Level::Error => (3, "error: "),
+            Level::Warn => (4, "warning: "),
+            Level::Info | Level::Debug | Level::Trace => (6, ""),
+        };
+        let message =
+            LABEL.with(|label| format!("{}{}", label.get().map_or("", |label| label), record.args()));
+        let lines = message.split('\n').map(printable);
+        let text: String = match *IS_JOURNAL {
+            true => lines.map(|line| format!("<{priority}>{line}\n")).collect(),
+            false => format!("afdo-live: {kind}{}\n", lines.collect::<Vec<_>>().join("\n")),
+        };
+        // A closed terminal is no reason to stop recording.
+        let _ = BARS.suspend(|| std::io::stderr().write_all(text.as_bytes()));
     }
 
     fn flush(&self) {}
@@ -41,4 +58,14 @@ pub fn start(quiet: bool) {
     if quiet {
         BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
     }
+}
+
+/// Has the calling thread's messages start with `label`, which tells one target from another.
+pub fn label_thread(label: String) {
+    LABEL.with(|own| _ = own.set(label));
+}
+
+/// `text` as one line. Names come from other people's files, and must not be able to steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
 }

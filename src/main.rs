@@ -2,13 +2,13 @@
 
 use std::process::ExitCode;
 
+use afdo_live::binary::search::Search;
 use afdo_live::cli::{Cli, MergeArgs, Task};
-use afdo_live::log_output;
-use afdo_live::pipeline::{self, Signals};
+use afdo_live::service::{self, Signals};
 use afdo_live::settings::{self, Settings, WrongCall};
 use afdo_live::source::Inheritance;
+use afdo_live::{config, doctor, log_output};
 use clap::Parser;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 fn main() -> ExitCode {
     let mut cli = Cli::parse();
@@ -16,6 +16,9 @@ fn main() -> ExitCode {
     let status = match cli.task.take() {
         None => record(cli),
         Some(Task::Merge(args)) => merge(*args),
+        Some(Task::Doctor(args)) => {
+            Ok(doctor::run(args.binary.as_deref(), &Search { debug_dirs: args.debug_dir, debuginfod: false }))
+        }
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         log::error!("{error:#}");
@@ -29,10 +32,17 @@ fn merge(args: MergeArgs) -> anyhow::Result<u8> {
 }
 
 fn record(cli: Cli) -> anyhow::Result<u8> {
-    let inheritance = Inheritance::note()?;
+    let inheritance = Inheritance::take_over()?;
     let signals = Signals::catch()?;
-    // Each thread of a target takes a descriptor for each CPU.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    pipeline::run(Settings::new(cli, inheritance)?, signals)
+    let targets = match &cli.input.config {
+        Some(path) => config::targets(path, &Vec::from_iter(std::env::args_os())).map_err(WrongCall)?,
+        None => vec![(None, cli)],
+    };
+    log_output::start(targets.iter().all(|(_, cli)| cli.output.quiet));
+    // A launched command must get all that we were given.
+    if targets.iter().all(|(_, cli)| cli.input.command.is_empty()) {
+        service::shed_privileges()?;
+    }
+    let settings = targets.into_iter().map(|(name, cli)| Settings::new(name, cli, inheritance));
+    service::run(settings.collect::<anyhow::Result<_>>()?, signals)
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use crate::address::Pid;
 use crate::binary::Binary;
 use crate::binary::search::Search;
-use crate::cli::{Cli, InputArgs, MergeArgs, OutputArgs, SamplingArgs};
+use crate::cli::{Cli, DEFAULT_OUT, InputArgs, MergeArgs, OutputArgs, SamplingArgs};
 use crate::output::{folder, publish};
 use crate::source::machine::Machine;
 use crate::source::plan::{self, Rate, Sampling};
@@ -24,6 +24,8 @@ pub struct WrongCall(pub anyhow::Error);
 /// What each stage is to do.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// What tells this target from the others of a configuration file.
+    pub name: Option<String>,
     /// Where samples come from.
     pub source: Source,
     /// How they are counted.
@@ -42,7 +44,7 @@ pub struct Settings {
 
 impl Settings {
     /// Checks a command line, and opens the binaries that it names.
-    pub fn new(cli: Cli, inheritance: Inheritance) -> anyhow::Result<Self> {
+    pub fn new(name: Option<String>, cli: Cli, inheritance: Inheritance) -> anyhow::Result<Self> {
         let Cli { input, output, sampling, .. } = cli;
         let source = source(&input, &sampling, output.context_sensitive, inheritance).map_err(WrongCall)?;
         let events = if matches!(source, Source::Live(..)) { Vec::new() } else { sampling.event };
@@ -54,6 +56,7 @@ impl Settings {
             keep_originals: sampling.keep_unjoined,
         };
         Ok(Self {
+            name,
             source,
             ingest: ingest::Settings {
                 binaries: publish.binaries.clone(),
@@ -114,7 +117,7 @@ pub fn of_merge(args: MergeArgs) -> anyhow::Result<merge::Settings> {
 
 fn folder_settings(output: &OutputArgs) -> folder::Settings {
     folder::Settings {
-        path: output.out.clone().unwrap_or("afdo-profiles".into()),
+        path: output.out.clone().unwrap_or(DEFAULT_OUT.into()),
         keep: output.keep.unwrap_or(10),
         quota: output.quota.map_or(1 << 30, |size| size.as_u64()),
     }

@@ -247,7 +247,7 @@ impl Publisher {
         } else {
             " all samples lie in the kernel, in JIT code or in no known mapping. Record a compiled program while it is busy".into()
         };
-        format!("no profile was written:{cause}")
+        format!("{}{cause}", summary::NO_PROFILE)
     }
 }
 

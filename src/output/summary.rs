@@ -14,6 +14,9 @@ use crate::verdict::Verdict;
 /// The file's name.
 pub const FILE: &str = "summary.json";
 
+/// Starts the error of a roll at which nothing went wrong, but no binary had a usable profile.
+pub const NO_PROFILE: &str = "no profile was written:";
+
 /// The whole file. `docs/usage.md` describes each field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "described for users in docs/usage.md")]
@@ -73,6 +76,11 @@ impl Summary {
             error: None,
             binaries: Vec::new(),
         }
+    }
+
+    /// Whether its error is only that there is no profile.
+    pub fn lacks_only_a_profile(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.starts_with(NO_PROFILE))
     }
 
     /// The binaries that have files, the most sampled first.

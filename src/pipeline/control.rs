@@ -1,57 +1,59 @@
 //! Decides when to roll and when to stop. One roll is in flight at a time, and further requests merge into one.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, after, bounded, never, select, tick};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
+use crossbeam_channel::{Receiver, Sender, after, never, select, tick};
 
 use super::terminal::Display;
 use crate::output::summary::Summary;
 use crate::source::feed::{Remote, Request};
 
-/// The signals that we have been sent.
-pub struct Signals(Receiver<i32>);
+/// Sends nothing. Its receiver learns that something is over when the last copy is dropped.
+pub type Token = Sender<Infallible>;
 
-impl Signals {
-    /// Starts catching signals. Do it early: SIGUSR1 kills by default.
-    pub fn catch() -> std::io::Result<Self> {
-        // With SIGXFSZ caught, a file size limit is an error like a full disk.
-        let mut caught = signal_hook::iterator::Signals::new([SIGUSR1, SIGHUP, SIGINT, SIGTERM, SIGXFSZ])?;
-        let (sender, receiver) = bounded(4);
-        super::spawn("signals", move || caught.forever().try_for_each(|signal| sender.send(signal)))?;
-        Ok(Self(receiver))
-    }
+/// What a pipeline can be told.
+pub enum Order {
+    /// Publish all that has been counted, then drop the token, unless a later one has taken its place.
+    Roll(Option<Token>),
+    /// Publish, and end.
+    Stop {
+        /// Whether SIGINT asked for it.
+        interrupted: bool,
+    },
 }
 
 /// Runs until the roller has ended, and gives its last summary.
 pub fn run(
     source: &Remote,
-    signals: Signals,
+    mut orders: Receiver<Order>,
     summaries: &Receiver<Summary>,
     (interval, duration): (Duration, Option<Duration>),
     display: &Display,
 ) -> Option<Summary> {
     let (interval, deadline, redraw) = (tick(interval), duration.map_or_else(never, after), display.ticks());
-    let (mut in_flight, mut wanted, mut last) = (false, false, None);
+    // Each is a roll, for which somebody may be waiting.
+    let (mut in_flight, mut wanted) = (None, None::<Option<Token>>);
+    let mut last = None;
     loop {
         select! {
-            recv(signals.0) -> signal => match signal {
-                Ok(SIGUSR1 | SIGHUP) => wanted = true,
-                Ok(signal @ (SIGINT | SIGTERM)) => source.ask(Request::Stop { interrupted: signal == SIGINT }),
-                _ => {}
+            recv(orders) -> order => match order {
+                Ok(Order::Roll(token)) => wanted = Some(token.or(wanted.flatten())),
+                Ok(Order::Stop { interrupted }) => source.ask(Request::Stop { interrupted }),
+                Err(_) => orders = never(),
             },
-            recv(interval) -> _ => wanted = true,
+            recv(interval) -> _ => wanted = Some(wanted.flatten()),
             recv(deadline) -> _ => source.ask(Request::Stop { interrupted: false }),
             recv(redraw) -> _ => display.redraw(last.as_ref()),
             recv(summaries) -> summary => {
                 let Ok(summary) = summary else { return last };
                 display.rolled(&summary, last.as_ref());
-                (in_flight, last) = (false, Some(summary));
+                (in_flight, last) = (None, Some(summary));
             }
         }
-        if wanted && !in_flight {
+        if wanted.is_some() && in_flight.is_none() {
             source.ask(Request::Roll);
-            (in_flight, wanted) = (true, false);
+            in_flight = wanted.take();
         }
     }
 }

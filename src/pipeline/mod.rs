@@ -10,19 +10,23 @@
 mod control;
 mod terminal;
 
-use std::thread;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
-use crossbeam_channel::{Receiver, Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-pub use self::control::Signals;
+pub use self::control::{Order, Token};
 use crate::ingest::chunk::{CHUNK_BYTES, Chunk};
 use crate::ingest::{self, Ingest, Snapshot};
+use crate::log_output::label_thread;
 use crate::output::folder::Folder;
 use crate::output::publish::Publisher;
 use crate::output::summary::Summary;
+use crate::pulse::Pulse;
 use crate::settings::Settings;
 use crate::source::Source;
-use crate::source::feed::{Feed, Message, Report};
+use crate::source::feed::{Feed, Message, Progress, Report};
 
 /// Chunks in flight. A file needs only enough to keep both threads busy, and few stay in the cache; a
 /// live source needs enough to ride out a slow moment.
@@ -38,50 +42,160 @@ struct Job {
     report: Option<Report>,
 }
 
-/// Records or converts as `settings` say, and gives the exit status.
-pub fn run(settings: Settings, signals: Signals) -> anyhow::Result<u8> {
-    let Settings { source, ingest, publish, folder, resume: _, interval, duration } = settings;
-    let out = folder.path.clone();
-    let is_live = matches!(source, Source::Live(..));
-    let publisher = Publisher::new(publish, Folder::open(&out, folder.keep)?);
-    let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
-    let pool =
-        rayon::ThreadPoolBuilder::new().num_threads(symbolisers).thread_name(|_| "roller".into()).build()?;
+/// How far a pipeline has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Phase {
+    Starting,
+    Running,
+    Ended,
+}
 
-    let depth = if is_live { CHUNKS_LIVE } else { CHUNKS_FROM_FILES };
-    let (to_ingest, messages) = bounded(depth);
-    let (recycle, spare) = bounded(depth);
-    let (to_roller, jobs) = bounded(1);
-    let (to_control, summaries) = bounded(1);
-    let (mut feed, remote) = Feed::new(to_ingest, spare)?;
+/// How a pipeline has ended.
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    /// With a usable profile.
+    Done,
+    /// With no fault of ours, but the samples or the binaries make no profile.
+    NoProfile,
+    /// It could not record, or could not write.
+    Failed,
+    /// A launched command has failed, with this status.
+    CommandFailed(u8),
+}
 
-    let source = spawn("source", move || {
-        let status = source.run(&mut feed).unwrap_or_else(|error| {
-            feed.report.error = Some(format!("{error:#}"));
-            None
-        });
-        feed.report.is_last = true;
-        feed.roll();
-        status
-    })?;
-    let ingest = spawn("ingest", move || count(ingest, &messages, &recycle, &to_roller))?;
-    let roller = spawn("roller", move || pool.install(|| roll(publisher, is_live, &jobs, &to_control)))?;
+/// The recording or conversion of one target, on threads of its own.
+pub struct Pipeline {
+    label: String,
+    orders: Sender<Order>,
+    progress: Arc<Progress>,
+    /// Those of ingest and the roller.
+    pulses: [Arc<Pulse>; 2],
+    last_roll: Arc<Mutex<String>>,
+    control: JoinHandle<anyhow::Result<Outcome>>,
+}
 
-    let display = terminal::Display::new(remote.progress.clone());
-    let summary = control::run(&remote, signals, &summaries, (interval, duration), &display);
-    drop(display);
-    let died = |_| anyhow::anyhow!("a stage has died, which is a fault in afdo-live");
-    roller.join().and(ingest.join()).map_err(died)?;
-    let command_status = source.join().map_err(died)?;
-    let succeeded = summary.is_some_and(|summary| terminal::conclude(&summary, &out));
-    Ok(command_status.unwrap_or(if succeeded { 0 } else { 1 }))
+impl Pipeline {
+    /// Starts what `settings` say. `running` is dropped when that has ended.
+    pub fn start(settings: Settings, running: Token) -> anyhow::Result<Self> {
+        let Settings { name, source, ingest, publish, folder, resume: _, interval, duration } = settings;
+        let label = name.map(|name| name + ": ").unwrap_or_default();
+        let out = folder.path.clone();
+        let is_live = matches!(source, Source::Live(..));
+        let publisher = Publisher::new(publish, Folder::open(&out, folder.keep)?);
+        let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
+        let pool_label = label.clone();
+        let pool =
+            (rayon::ThreadPoolBuilder::new().num_threads(symbolisers).thread_name(|_| "roller".into()))
+                .start_handler(move |_| label_thread(pool_label.clone()))
+                .build()?;
+
+        let depth = if is_live { CHUNKS_LIVE } else { CHUNKS_FROM_FILES };
+        let (to_ingest, messages) = bounded(depth);
+        let (recycle, spare) = bounded(depth);
+        let (to_roller, jobs) = bounded(1);
+        let (to_control, summaries) = bounded(1);
+        // Control never blocks, so orders cannot pile up.
+        let (orders, ordered) = unbounded();
+        let (mut feed, remote) = Feed::new(to_ingest, spare)?;
+        let (progress, pulses) = (remote.progress.clone(), <[Arc<Pulse>; 2]>::default());
+        let [ingest_pulse, roller_pulse] = pulses.clone();
+
+        let source = spawn("source", &label, move || {
+            let status = source.run(&mut feed).unwrap_or_else(|error| {
+                feed.report.error = Some(format!("{error:#}"));
+                None
+            });
+            feed.report.is_last = true;
+            feed.roll();
+            status
+        })?;
+        let ingest =
+            spawn("ingest", &label, move || count(ingest, &messages, &recycle, &to_roller, &ingest_pulse))?;
+        let roller = spawn("roller", &label, move || {
+            pool.install(|| roll(publisher, is_live, &jobs, &to_control, &roller_pulse))
+        })?;
+
+        let display = terminal::Display::new(progress.clone());
+        let last_roll = display.last_roll.clone();
+        let control = spawn("control", &label, move || {
+            let _running = running;
+            let summary = control::run(&remote, ordered, &summaries, (interval, duration), &display);
+            drop(display);
+            roller.join().and(ingest.join()).map_err(died)?;
+            let command_status = source.join().map_err(died)?;
+            let outcome = match summary {
+                Some(summary) if terminal::conclude(&summary, &out) => Outcome::Done,
+                Some(summary) if summary.lacks_only_a_profile() => Outcome::NoProfile,
+                _ => Outcome::Failed,
+            };
+            Ok(command_status.map_or(outcome, Outcome::CommandFailed))
+        })?;
+        Ok(Self { label, orders, progress, pulses, last_roll, control })
+    }
+
+    /// Gives an order, which a pipeline that has ended ignores.
+    pub fn order(&self, order: Order) {
+        let _ = self.orders.send(order);
+    }
+
+    /// How far it has got.
+    pub fn phase(&self) -> Phase {
+        match self.progress.is_ready.load(Ordering::Acquire) {
+            _ if self.control.is_finished() => Phase::Ended,
+            true => Phase::Running,
+            false => Phase::Starting,
+        }
+    }
+
+    /// What it is doing, and what its last roll gave.
+    pub fn status(&self) -> String {
+        let doing = match self.phase() {
+            Phase::Starting => "starting".into(),
+            Phase::Ended => "ended".into(),
+            Phase::Running if self.progress.is_waiting.load(Ordering::Relaxed) => {
+                "waiting for the target".into()
+            }
+            Phase::Running => format!("recording, {} samples", self.progress.samples.load(Ordering::Relaxed)),
+        };
+        format!("{}{doing}{}", self.label, self.last_roll.lock().map(|text| text.clone()).unwrap_or_default())
+    }
+
+    /// Where each stage is now.
+    pub fn marks(&self) -> [u64; 3] {
+        self.stages().map(Pulse::mark)
+    }
+
+    /// Whether a stage has got nowhere since it had its mark, though it has work.
+    pub fn is_stuck_at(&self, marks: [u64; 3]) -> bool {
+        self.phase() != Phase::Ended
+            && self.stages().iter().zip(marks).any(|(stage, mark)| stage.is_stuck_at(mark))
+    }
+
+    fn stages(&self) -> [&Pulse; 3] {
+        [&self.progress.pulse, &self.pulses[0], &self.pulses[1]]
+    }
+
+    /// Waits for its end.
+    pub fn finish(self) -> anyhow::Result<Outcome> {
+        self.control.join().map_err(died)?
+    }
+}
+
+fn died<Panic>(_: Panic) -> anyhow::Error {
+    anyhow::anyhow!("a stage has died, which is a fault in afdo-live")
 }
 
 fn spawn<T: Send + 'static>(
     name: &str,
+    label: &str,
     work: impl FnOnce() -> T + Send + 'static,
-) -> std::io::Result<thread::JoinHandle<T>> {
-    thread::Builder::new().name(name.into()).spawn(work)
+) -> std::io::Result<JoinHandle<T>> {
+    let label = label.to_owned();
+    thread::Builder::new().name(name.into()).spawn(move || {
+        label_thread(label);
+        work()
+    })
 }
 
 fn count(
@@ -89,9 +203,10 @@ fn count(
     messages: &Receiver<Message>,
     recycle: &Sender<Chunk>,
     jobs: &Sender<Job>,
+    pulse: &Pulse,
 ) {
     let mut ingest = Ingest::new(settings);
-    for message in messages {
+    while let Ok(message) = pulse.waiting(|| messages.recv()) {
         let job = match message {
             Message::Input(input) => {
                 ingest.push(input, |mut chunk| {
@@ -110,8 +225,14 @@ fn count(
     }
 }
 
-fn roll(mut publisher: Publisher, is_live: bool, jobs: &Receiver<Job>, summaries: &Sender<Summary>) {
-    for Job { snapshot, report } in jobs {
+fn roll(
+    mut publisher: Publisher,
+    is_live: bool,
+    jobs: &Receiver<Job>,
+    summaries: &Sender<Summary>,
+    pulse: &Pulse,
+) {
+    while let Ok(Job { snapshot, report }) = pulse.waiting(|| jobs.recv()) {
         let preview = publisher.absorb(snapshot);
         if let Some(report) = report {
             let is_conversion = report.is_last && !is_live;

@@ -1,8 +1,8 @@
 //! What the user sees. All of it goes to standard error, as standard output is a launched command's.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, never, tick};
@@ -17,15 +17,20 @@ use crate::verdict::Verdict;
 /// An unusable binary is mentioned at the end only if it has this share of the samples.
 const NOTABLE_SHARE: f64 = 0.1;
 
+/// Keeps a status line within what systemd accepts. The journal has the whole message.
+const STATUS_WORDS: usize = 16;
+
 /// A progress bar for files, or a status line when live. Nothing is drawn unless on a terminal.
 pub struct Display {
     bar: ProgressBar,
     progress: Arc<Progress>,
+    /// What the last roll gave, as the end of a status line.
+    pub last_roll: Arc<Mutex<String>>,
 }
 
 impl Display {
     pub fn new(progress: Arc<Progress>) -> Self {
-        Self { bar: BARS.add(ProgressBar::no_length()), progress }
+        Self { bar: BARS.add(ProgressBar::no_length()), progress, last_roll: Arc::default() }
     }
 
     /// When to call [`Self::redraw`].
@@ -67,6 +72,11 @@ impl Display {
                 format!("rolled {}", summary.published().map(one).collect::<Vec<_>>().join(", "))
             }
         };
+        if let Ok(mut last_roll) = self.last_roll.lock() {
+            let words: Vec<_> =
+                gist(summary).split_whitespace().take(STATUS_WORDS).map(String::from).collect();
+            *last_roll = format!(", {}", words.join(" "));
+        }
         // Numbers in a message change with every roll.
         let wording = |summary| gist(summary).replace(|c: char| c.is_ascii_digit(), "");
         if !summary.finished && before.is_none_or(|before| wording(before) != wording(summary)) {

@@ -9,6 +9,7 @@ use super::store::{Owner, Store};
 use super::table::Process;
 use crate::address::{FileOffset, RuntimeAddress, Tid};
 use crate::binary::elf::Segment;
+use crate::binary::root::Root;
 use crate::binary::{Binary, Place};
 use crate::perf::record::Mmap;
 
@@ -98,6 +99,10 @@ impl Resolver<'_> {
         let maps = host::maps(self.tid);
         if !maps.is_empty() {
             (self.process.space, self.process.stale) = (Rc::default(), false);
+            // Its children inherit this, and may be gone before their own can be seen.
+            if let Ok(root) = Root::of_process(self.tid.0) {
+                self.process.root = root;
+            }
             maps.into_iter().for_each(|mmap| self.map(mmap, 0));
         }
     }

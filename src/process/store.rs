@@ -212,8 +212,10 @@ impl Store {
             return Ok(binary);
         }
         let meta = binary.elf.file.metadata()?;
-        // On another device it is a copy, as when a recording is taken to another machine.
-        let same_device = (major(meta.dev()) as u32, minor(meta.dev()) as u32) == description.device;
+        // On another device it is a copy, as when a recording is taken to another machine. When live, it is
+        // rather the host's namesake of a file in a container.
+        let same_device = self.provenance.live
+            || (major(meta.dev()) as u32, minor(meta.dev()) as u32) == description.device;
         let rewritten = self
             .provenance
             .modified

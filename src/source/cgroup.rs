@@ -42,8 +42,7 @@ pub struct Followed {
 
 impl Followed {
     pub fn start(group: &Group, sampler: &mut Sampler, feed: &mut Feed) -> anyhow::Result<Self> {
-        sampler::probe_cgroups().map_err(|error| refusal::of_cgroup(&error, "a cgroup"))?;
-        let (top, group) = locate(group, &std::fs::read_to_string("/proc/self/mounts")?)?;
+        let (top, group) = prepare(group)?;
         let changes =
             Changes::new().context("cannot watch for cgroups; raise fs.inotify.max_user_instances")?;
         let mut followed = Self { group, top, changes, sampled: None };
@@ -120,6 +119,16 @@ impl Followed {
             Group::Path(path) => format!("cgroup {}", path.display()),
         }
     }
+}
+
+/// Tests whether units can be sampled, and gives the top of their hierarchy.
+pub fn probe() -> anyhow::Result<PathBuf> {
+    prepare(&Group::Unit(String::new())).map(|(top, _)| top)
+}
+
+fn prepare(group: &Group) -> anyhow::Result<(PathBuf, Group)> {
+    sampler::probe_cgroups().map_err(|error| refusal::of_cgroup(&error, "a cgroup"))?;
+    locate(group, &String::from_utf8_lossy(&std::fs::read("/proc/self/mounts")?))
 }
 
 /// The top of the hierarchy in which `group` can be sampled, and the group with its whole path.

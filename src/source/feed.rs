@@ -12,6 +12,7 @@ use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 
 use crate::ingest::chunk::{CHUNK_BYTES, Chunk, Input};
 use crate::perf::event::Stamp;
+use crate::pulse::Pulse;
 use crate::trace;
 
 /// What a source can be asked.
@@ -59,6 +60,10 @@ pub struct Progress {
     pub samples: AtomicU64,
     /// Whether it waits for its unit or cgroup to start.
     pub is_waiting: AtomicBool,
+    /// Whether it has begun to record.
+    pub is_ready: AtomicBool,
+    /// Whether it is stuck.
+    pub pulse: Pulse,
 }
 
 /// Makes requests of a source.
@@ -196,7 +201,7 @@ impl Feed {
 
     fn post(&self, message: Message) {
         // The receiver goes only if its stage has died, and then the process is ending.
-        let _ = self.messages.send(message);
+        self.progress.pulse.waiting(|| _ = self.messages.send(message));
     }
 
     /// Tells the user now, and again in the summary.
@@ -222,7 +227,8 @@ impl Feed {
         let mut polled: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let timeout = if self.requests.is_empty() { timeout } else { Duration::ZERO };
         // A signal ends the wait early, which is as good as a timeout.
-        let _ = poll(&mut polled, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX));
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        self.progress.pulse.waiting(|| _ = poll(&mut polled, timeout));
         if polled[0].any() == Some(true) {
             let _ = self.wake.read();
         }

@@ -18,16 +18,23 @@ use crate::address::Pid;
 #[derive(Clone, Copy, Debug)]
 pub struct Inheritance {
     descriptor_limits: (u64, u64),
+    core_limits: (u64, u64),
     /// Bit N is signal N + 1. `nohup` and shells have commands ignore some.
     ignored_signals: u64,
 }
 
 impl Inheritance {
-    /// Notes how things stand. Call it before any signal handler is set or limit raised.
-    pub fn note() -> anyhow::Result<Self> {
+    /// Notes how things stand, then sets our own limits. Call it before any signal handler is set.
+    pub fn take_over() -> anyhow::Result<Self> {
         let status = procfs::process::Process::myself().and_then(|myself| myself.status());
         let ignored_signals = status.context("cannot read /proc, which must be mounted")?.sigign;
-        Ok(Self { descriptor_limits: getrlimit(Resource::RLIMIT_NOFILE)?, ignored_signals })
+        let (descriptor_limits, core_limits) =
+            (getrlimit(Resource::RLIMIT_NOFILE)?, getrlimit(Resource::RLIMIT_CORE)?);
+        // Each thread of a target takes a descriptor for each CPU.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, descriptor_limits.1, descriptor_limits.1);
+        // A core file would put copies of the target's stacks on the disk.
+        setrlimit(Resource::RLIMIT_CORE, 0, core_limits.1)?;
+        Ok(Self { descriptor_limits, core_limits, ignored_signals })
     }
 
     fn restore(self) -> std::io::Result<()> {
@@ -38,6 +45,7 @@ impl Inheritance {
             // SAFETY: ignoring a signal runs no code of ours.
             unsafe { signal(one, SigHandler::SigIgn) }?;
         }
+        setrlimit(Resource::RLIMIT_CORE, self.core_limits.0, self.core_limits.1)?;
         Ok(setrlimit(Resource::RLIMIT_NOFILE, self.descriptor_limits.0, self.descriptor_limits.1)?)
     }
 }

@@ -1,6 +1,7 @@
 //! The loop of a live recording: sweep the rings, follow the target, and answer requests.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::time::{ClockId, clock_gettime};
@@ -91,6 +92,7 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
         }
     };
     announce(&plan, sampling, density, &machine);
+    feed.progress.is_ready.store(true, Ordering::Release);
 
     let mut recorder = Recorder { sampler, traces, watched, feed, upkeep: Instant::now() };
     let status = match recorder.run(None) {

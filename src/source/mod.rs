@@ -1,7 +1,8 @@
 //! The ways in. Each source turns its input into the same [`Input`](crate::ingest::chunk::Input)s.
 
 mod attach;
-mod cgroup;
+pub(crate) mod capabilities;
+pub(crate) mod cgroup;
 pub mod feed;
 mod launch;
 mod live;
@@ -9,13 +10,14 @@ pub mod machine;
 pub mod plan;
 mod refusal;
 mod ring;
-mod sampler;
+pub(crate) mod sampler;
 mod spelling;
 mod stream;
 mod traces;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 
 pub use self::cgroup::Group;
 use self::feed::Feed;
@@ -49,6 +51,8 @@ impl Source {
     /// Feeds everything in, until the input ends or a stop is asked for. Gives the exit status of a
     /// launched command that failed.
     pub fn run(&self, feed: &mut Feed) -> anyhow::Result<Option<u8>> {
+        // A live source is ready once it has attached.
+        feed.progress.is_ready.store(!matches!(self, Self::Live(..)), Ordering::Release);
         match self {
             Self::Files(paths) => stream::read_files(paths, feed).map(|()| None),
             Self::Stdin => stream::read_stdin(feed).map(|()| None),

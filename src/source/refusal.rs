@@ -32,7 +32,12 @@ pub fn of_event(error: &io::Error, counter: &Counter, machine: &Machine) -> anyh
 fn denial(paranoid: Option<i64>, in_kernel: bool) -> String {
     let allowed = if in_kernel { 1 } else { 2 };
     match paranoid {
-        // Debian's kernels add level 3 and Ubuntu's level 4, and each ships with its own.
+        // Debian's kernels add level 3 and Ubuntu's level 4, and each ships with its own. The patch that
+        // does so asks for CAP_SYS_ADMIN.
+        Some(level @ 3..) => format!(
+            "kernel.perf_event_paranoid is {level}, which on Debian and Ubuntu forbids it without CAP_SYS_ADMIN, \
+             even with CAP_PERFMON. Run `sudo sysctl kernel.perf_event_paranoid={allowed}`, or run afdo-live as root"
+        ),
         Some(level) if level > allowed => format!(
             "kernel.perf_event_paranoid is {level}, which forbids it to plain users. \
              Run `sudo sysctl kernel.perf_event_paranoid={allowed}`, or run afdo-live as root"
@@ -95,6 +100,7 @@ mod tests {
             let text = denial(Some(level), false);
             assert!(
                 text.contains(&format!("is {level}"))
+                    && text.contains("CAP_SYS_ADMIN")
                     && text.contains("sudo sysctl kernel.perf_event_paranoid=2")
             );
         }

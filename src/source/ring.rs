@@ -33,7 +33,7 @@ pub struct Ring {
     owner: OwnedFd,
     page: NonNull<perf_event_mmap_page>,
     page_size: usize,
-    size: usize,
+    pub size: usize,
     /// For a record that wraps around the end.
     unwrapped: Vec<u8>,
 }

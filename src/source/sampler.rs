@@ -71,6 +71,11 @@ fn probe(counter: &mut Counter, sampling: &Sampling, machine: &Machine) -> anyho
     opened.map_err(|error| refusal::of_event(&error, counter, machine))
 }
 
+/// The size of each ring, if the limit on locked memory allows it.
+pub fn wanted_ring_bytes(machine: &Machine) -> usize {
+    (ALL_RINGS / machine.cpus.len().next_power_of_two()).clamp(USUAL_RING, LARGEST_RING)
+}
+
 /// An event to open on one CPU.
 struct Slot {
     ring: usize,
@@ -118,7 +123,7 @@ impl Sampler {
         density: Density,
         machine: &Machine,
     ) -> anyhow::Result<Self> {
-        let mut size = (ALL_RINGS / machine.cpus.len().next_power_of_two()).clamp(USUAL_RING, LARGEST_RING);
+        let mut size = wanted_ring_bytes(machine);
         let rings = loop {
             match machine.cpus.iter().map(|&cpu| Ring::new(cpu, size)).collect() {
                 Ok(rings) => break rings,
@@ -185,6 +190,11 @@ impl Sampler {
             lost_in_closed: 0,
             backed_off: None,
         })
+    }
+
+    /// The size of each ring.
+    pub fn ring_bytes(&self) -> usize {
+        self.rings.first().map_or(0, |ring| ring.size)
     }
 
     /// The descriptors that one scope takes.
