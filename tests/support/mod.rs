@@ -2,6 +2,8 @@
 #![allow(dead_code, reason = "each test file uses its own part")]
 
 pub mod compilers;
+pub mod recorder;
+pub mod stream;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
