@@ -149,7 +149,7 @@ fn a_commands_failure_is_passed_on_after_its_profile_is_written() {
 
 #[test]
 fn a_command_keeps_its_limits_and_ignored_signals() {
-    let probe = "ulimit -Sn; grep -E 'Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd";
+    let probe = "ulimit -Sn; trap -p; grep SigBlk /proc/self/status; ls /proc/self/fd";
     let scratch = Scratch::new();
     let under = |prefix: &str| {
         let script = format!("trap '' HUP; ulimit -Sn 300; {prefix} bash -c \"{probe}\" 2>/dev/null; true");
