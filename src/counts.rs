@@ -32,8 +32,11 @@ pub struct Weight(pub [f64; 2]);
 
 impl Weight {
     /// The weight of one sample.
+    #[inline]
     pub fn of_sample(period: f64, second_half: bool) -> Self {
-        Self(if second_half { [0.0, period] } else { [period, 0.0] })
+        // The half is random, so a branch on it would be mispredicted every other time.
+        let second = period * f64::from(u8::from(second_half));
+        Self([period - second, second])
     }
 
     /// Both halves together.
@@ -48,6 +51,7 @@ impl Weight {
 }
 
 impl AddAssign for Weight {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         self.0 = [self.0[0] + other.0[0], self.0[1] + other.0[1]];
     }
@@ -68,6 +72,7 @@ pub struct Run {
 
 impl Hash for Run {
     // One write is one multiplication in foldhash, and this runs once per branch.
+    #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         state
             .write_u128(u128::from(self.from.0) | u128::from(self.to.0) << 32 | u128::from(self.end.0) << 64);

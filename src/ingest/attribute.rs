@@ -39,7 +39,7 @@ impl Attributor {
             .read_maps(0);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, recording: &mut Recording, entry: Entry, bytes: &[u8]) {
         match Header::parse(bytes) {
             Some(header) if header.kind == PERF_RECORD_SAMPLE => self.sample(recording, entry, bytes),

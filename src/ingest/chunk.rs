@@ -73,6 +73,7 @@ impl Chunk {
     }
 
     /// The size of its records.
+    #[inline]
     pub fn size(&self) -> usize {
         self.bytes.len()
     }
@@ -88,6 +89,7 @@ impl Chunk {
     }
 
     /// Its records.
+    #[inline]
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }

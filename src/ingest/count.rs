@@ -1,5 +1,7 @@
 //! The counting tables. A branch costs one hash update, which later gives both its edge and its range.
 
+use std::hash::Hash;
+
 use foldhash::HashMap;
 
 use crate::address::{Branch, FileOffset, RuntimeAddress};
@@ -19,12 +21,50 @@ pub struct Table {
     pub seen: Option<(u64, u64)>,
 }
 
+/// A module, the index of an event, and a method.
+pub type TableKey = (ModuleKey, u16, Method);
+
+/// The tables, with the two that were used last close at hand: a program and its C library take turns.
+#[derive(Clone, Default)]
+pub struct Tables {
+    pub list: Vec<(TableKey, Table)>,
+    positions: HashMap<TableKey, usize>,
+    recent: [usize; 2],
+}
+
+impl Tables {
+    #[inline(always)]
+    fn get(&mut self, key: TableKey) -> &mut Table {
+        let is_it = |&position: &usize| self.list.get(position).is_some_and(|(known, _)| *known == key);
+        let position = self.recent.into_iter().find(is_it).unwrap_or_else(|| self.look_up(key));
+        &mut self.list[position].1
+    }
+
+    fn look_up(&mut self, key: TableKey) -> usize {
+        let position = *self.positions.entry(key).or_insert(self.list.len());
+        if position == self.list.len() {
+            self.list.push((key, Table::default()));
+        }
+        self.recent = [position, self.recent[0]];
+        position
+    }
+}
+
+/// Adds to a key that is nearly always there already, which `entry` is slower at.
+#[inline(always)]
+fn add<K: Hash + Eq>(table: &mut HashMap<K, Weight>, key: K, weight: Weight) {
+    match table.get_mut(&key) {
+        Some(sum) => *sum += weight,
+        None => drop(table.insert(key, weight)),
+    }
+}
+
 /// All that has been counted since the last snapshot.
 #[derive(Clone, Default)]
 pub struct Counter {
     /// What became of the records. Its binaries, events and stacks are filled in for a snapshot.
     pub tally: Tally,
-    pub tables: HashMap<(ModuleKey, u16, Method), Table>,
+    pub tables: Tables,
     pub samples_by_event: Vec<u64>,
 }
 
@@ -58,19 +98,18 @@ impl Counter {
     }
 
     /// Counts a sample's own address.
-    #[inline]
+    #[inline(always)]
     pub fn hit(&mut self, span: &Span, offset: FileOffset, sample: &Sample, index: u16, event: &Event) {
-        let table = self.tables.entry((span.module, index, method_of(sample, event))).or_default();
+        let table = self.tables.get((span.module, index, method_of(sample, event)));
         let weight = weight_of(sample, event);
         table.counts.samples += 1;
         table.counts.weight += weight;
-        *table.counts.hits.entry(offset).or_default() += weight;
+        add(&mut table.counts.hits, offset, weight);
         table.hugepage_samples += u64::from(span.deduced);
         table.seen.get_or_insert((sample.time, 0)).1 = sample.time;
     }
 
     /// Counts a sample's branches, each in the binaries at its two ends.
-    #[inline]
     pub fn branches(&mut self, resolver: &mut Resolver, sample: &Sample, index: u16, event: &Event) {
         let method = method_of(sample, event);
         if method == Method::Samples {
@@ -101,22 +140,15 @@ impl Counter {
                 source.filter(|source| target.is_none_or(|(span, _)| span.module != source.0))
             {
                 let leaving = Run { from, to: FileOffset::OUTSIDE, end: FileOffset::OUTSIDE };
-                *self
-                    .tables
-                    .entry((module, index, method))
-                    .or_default()
-                    .counts
-                    .runs
-                    .entry(leaving)
-                    .or_default() += weight;
+                add(&mut self.tables.get((module, index, method)).counts.runs, leaving, weight);
             }
             let end = std::mem::replace(&mut newer, source);
             let Some((span, to)) = target else { continue };
             let within = |place: Option<(ModuleKey, FileOffset)>| {
                 place.filter(|place| place.0 == span.module).map_or(FileOffset::OUTSIDE, |place| place.1)
             };
-            let runs = &mut self.tables.entry((span.module, index, method)).or_default().counts.runs;
-            *runs.entry(Run { from: within(source), to, end: within(end) }).or_default() += weight;
+            let runs = &mut self.tables.get((span.module, index, method)).counts.runs;
+            add(runs, Run { from: within(source), to, end: within(end) }, weight);
             if let Some(end) = within(source).inside() {
                 newer = Some((span.module, count_within(runs, &span, &mut entries, end, weight)));
             }
@@ -125,13 +157,13 @@ impl Counter {
 
     /// The number of table entries.
     pub fn entries(&self) -> usize {
-        self.tables.values().map(|table| table.counts.entries()).sum()
+        self.tables.list.iter().map(|(_, table)| table.counts.entries()).sum()
     }
 }
 
 /// Counts the leading `entries` that stay within `span`, which is nearly all of them, and takes them off.
 /// `end` is the source of the next newer branch; the source of the last one counted is given back.
-#[inline]
+#[inline(never)]
 fn count_within(
     runs: &mut HashMap<Run, Weight>,
     span: &Span,
@@ -146,11 +178,7 @@ fn count_within(
         else {
             break;
         };
-        let run = Run { from, to, end };
-        match runs.get_mut(&run) {
-            Some(sum) => *sum += weight,
-            None => drop(runs.insert(run, weight)),
-        }
+        add(runs, Run { from, to, end }, weight);
         (end, *entries) = (from, older);
     }
     end

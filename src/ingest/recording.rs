@@ -53,14 +53,14 @@ impl Recording {
         (self.events, self.store.provenance) = (description.events, description.provenance);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn parse<'a>(&self, entry: Entry, bytes: &'a [u8]) -> Option<(u16, Sample<'a>)> {
         let index = entry.event?;
         Some((index, Sample::parse(bytes, self.events.get(usize::from(index))?)?))
     }
 
     /// Counts a sample of the event at `index`, if its address lies in code that was mapped by `mapped_by`.
-    #[inline]
+    #[inline(always)]
     pub fn credit(
         &mut self,
         counter: &mut Counter,
@@ -77,7 +77,18 @@ impl Recording {
             return Err(Miss::Unmapped);
         }
         counter.hit(&span, offset, sample, index, event);
-        counter.branches(&mut resolver, sample, index, event);
+        if !sample.branches.is_empty() {
+            counter.branches(&mut resolver, sample, index, event);
+        }
+        if event.has_stacks() {
+            self.credit_stack((resolver.process, thread), index, sample);
+        }
+        Ok(())
+    }
+
+    fn credit_stack(&mut self, (process, thread): (&mut Process, u64), index: u16, sample: &Sample) {
+        let event = &self.events[usize::from(index)];
+        let mut resolver = Resolver { process, tid: sample.tid, store: &mut self.store };
         // The timer samples that run beside traces bring the stacks.
         let by_context = self.contexts && method_of(sample, event) != Method::Samples;
         if let Some(stacks) = self.stacks.as_mut().filter(|_| by_context || !event.traces)
@@ -98,7 +109,6 @@ impl Recording {
                 &mut locate,
             );
         }
-        Ok(())
     }
 
     /// Counts the branches of a sample whose own address lies in no binary.
@@ -121,7 +131,7 @@ impl Recording {
         for (index, event) in self.events.iter().enumerate() {
             tally.add_event(&event.name, samples_by_event.get(index).copied().unwrap_or(0));
         }
-        for ((key, index, method), table) in tables {
+        for ((key, index, method), table) in tables.list {
             let module = self.store.module(key).clone();
             let mut counted =
                 BinaryTally { hugepage_samples: table.hugepage_samples, ..BinaryTally::new(&module.path) };

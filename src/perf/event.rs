@@ -65,6 +65,7 @@ impl Event {
     }
 
     /// Whether its branch stacks list every taken branch, so that the code between two ran straight.
+    #[inline]
     pub fn has_all_branches(&self) -> bool {
         let kinds = sys::PERF_SAMPLE_BRANCH_ANY | sys::PERF_SAMPLE_BRANCH_CALL_STACK;
         // Branch stacks that `perf inject` makes from a hardware trace may leave the filter unset.
@@ -73,7 +74,14 @@ impl Event {
                 || self.branch_type & u64::from(kinds) == u64::from(sys::PERF_SAMPLE_BRANCH_ANY))
     }
 
+    /// Whether its samples can tell of their callers.
+    #[inline]
+    pub fn has_stacks(&self) -> bool {
+        self.has(sys::PERF_SAMPLE_CALLCHAIN | sys::PERF_SAMPLE_STACK_USER) || self.has_branch_call_stacks()
+    }
+
     /// Whether its branch stacks are LBR call stacks.
+    #[inline]
     pub fn has_branch_call_stacks(&self) -> bool {
         self.branch_type & u64::from(sys::PERF_SAMPLE_BRANCH_CALL_STACK) != 0
     }

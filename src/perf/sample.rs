@@ -53,7 +53,7 @@ pub fn is_wrong_path(entry: &BranchEntry) -> bool {
 impl<'a> Sample<'a> {
     /// Reads a whole sample record of `event`. Fields after the stack copy are of no use to us, and
     /// new ones are added there, so they are not read.
-    #[inline]
+    #[inline(always)]
     pub fn parse(record: &'a [u8], event: &Event) -> Option<Self> {
         let mut fields = Fields::at(record, 4);
         let mode = u32::from(fields.u16()?) & sys::PERF_RECORD_MISC_CPUMODE_MASK;
@@ -65,7 +65,9 @@ impl<'a> Sample<'a> {
         let time = word(&mut fields, sys::PERF_SAMPLE_TIME)?;
         let unused =
             sys::PERF_SAMPLE_ADDR | sys::PERF_SAMPLE_ID | sys::PERF_SAMPLE_STREAM_ID | sys::PERF_SAMPLE_CPU;
-        fields.take(event.width(unused) as u64)?;
+        if event.has(unused) {
+            fields.take(event.width(unused) as u64)?;
+        }
         let mut sample = Self {
             // A sample can slip into the kernel while its header still says user.
             in_kernel: !matches!(mode, sys::PERF_RECORD_MISC_USER | sys::PERF_RECORD_MISC_CPUMODE_UNKNOWN)
@@ -78,6 +80,14 @@ impl<'a> Sample<'a> {
             period: word(&mut fields, sys::PERF_SAMPLE_PERIOD)?,
             ..Self::default()
         };
+        // Most recordings have none of the fields of varying size.
+        let varying = sys::PERF_SAMPLE_READ
+            | sys::PERF_SAMPLE_CALLCHAIN
+            | sys::PERF_SAMPLE_RAW
+            | sys::PERF_SAMPLE_BRANCH_STACK;
+        if !event.has(varying | sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER) {
+            return Some(sample);
+        }
         if event.has(sys::PERF_SAMPLE_READ) {
             skip_counter_values(&mut fields, event.read_format)?;
         }

@@ -70,7 +70,7 @@ pub struct Resolver<'a> {
 
 impl Resolver<'_> {
     /// The code at `address`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, address: RuntimeAddress) -> Result<(Span, FileOffset), Miss> {
         let recent = self.process.recent.iter().find_map(|span| Some((*span, span.offset(address)?)));
         recent.map_or_else(|| self.look_up(address), Ok)
@@ -83,7 +83,7 @@ impl Resolver<'_> {
     }
 
     /// When live, reads the mappings again if records were missed or `ip` lies in none. `mremap` makes no record.
-    #[inline]
+    #[inline(always)]
     pub fn refresh(&mut self, ip: RuntimeAddress, time: u64) {
         if self.store.provenance.live
             && self.process.read_at.is_none_or(|then| time > then.saturating_add(REREAD_INTERVAL))

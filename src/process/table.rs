@@ -40,6 +40,8 @@ pub struct Process {
     pub(super) stale: bool,
     /// A number for each live thread that no other thread, and no later program, has.
     threads: HashMap<Tid, u64>,
+    /// The entry of `threads` that was asked for last.
+    last_thread: Option<(Tid, u64)>,
 }
 
 impl Process {
@@ -55,6 +57,7 @@ impl Process {
             read_at: None,
             stale,
             threads,
+            last_thread: None,
         }
     }
 
@@ -71,6 +74,11 @@ impl Process {
     /// The number of a thread, which may have ended.
     pub fn incarnation(&self, tid: Tid) -> u64 {
         self.threads.get(&tid).copied().unwrap_or(u64::MAX - u64::from(tid.0))
+    }
+
+    fn forget_thread(&mut self, tid: Tid) {
+        self.threads.remove(&tid);
+        self.last_thread = None;
     }
 
     pub(super) fn insert(&mut self, mapping: Mapping) {
@@ -106,8 +114,21 @@ impl Default for Processes {
 
 impl Processes {
     /// The process of a running thread, and the thread's incarnation. Both are made if they are new to us.
-    #[inline]
+    #[inline(always)]
     pub fn running(&mut self, pid: Pid, tid: Tid) -> (&mut Process, u64) {
+        // Samples come in bursts of one thread, and this takes no hashing.
+        let is_same = |(&last, process): (&Pid, &Process)| {
+            process.last_thread.filter(|thread| (last, thread.0) == (pid, tid))
+        };
+        match self.by_pid.peek_mru().and_then(is_same) {
+            Some((_, incarnation)) => {
+                (self.by_pid.iter_mut().next().expect("it was just seen").1, incarnation)
+            }
+            None => self.look_up(pid, tid),
+        }
+    }
+
+    fn look_up(&mut self, pid: Pid, tid: Tid) -> (&mut Process, u64) {
         if self.by_pid.len() >= MAX_TASKS {
             self.by_pid.pop_lru();
         }
@@ -119,6 +140,7 @@ impl Processes {
             self.incarnations += 1;
             self.incarnations
         });
+        process.last_thread = Some((tid, incarnation));
         (process, incarnation)
     }
 
@@ -144,7 +166,7 @@ impl Processes {
             self.by_pid.put(pid, child);
         }
         // A reused tid is a new incarnation, even if the old thread's exit was lost.
-        self.running(pid, tid).0.threads.remove(&tid);
+        self.running(pid, tid).0.forget_thread(tid);
         self.running(pid, tid);
     }
 
@@ -163,7 +185,7 @@ impl Processes {
     /// A thread has ended. Says whether it was the last that we knew of.
     pub fn exit(&mut self, pid: Pid, tid: Tid) -> bool {
         let Some(process) = self.by_pid.peek_mut(&pid) else { return false };
-        process.threads.remove(&tid);
+        process.forget_thread(tid);
         let was_last = process.threads.is_empty();
         if was_last {
             self.departed.push_back(pid);
@@ -191,6 +213,7 @@ impl Processes {
         dead.iter().for_each(|&id| drop(self.by_pid.pop(&Pid(id))));
         for (_, process) in self.by_pid.iter_mut() {
             process.threads.retain(|tid, _| !dead.contains(&tid.0));
+            process.last_thread = None;
             // Its bytes may have been compared before it had copied its text in.
             process.undeduced.clear();
         }
