@@ -81,7 +81,7 @@ impl Recording {
             counter.branches(&mut resolver, sample, index, event);
         }
         if event.has_stacks() {
-            self.credit_stack((resolver.process, thread), index, sample);
+            self.credit_stack((process, thread), index, sample);
         }
         Ok(())
     }
