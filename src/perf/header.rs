@@ -52,7 +52,9 @@ impl Layout {
                 bail!("it was recorded on a big-endian machine, which is not supported")
             }
             (Some(b"PERFFILE"), _) => {
-                bail!("it is in the format of perf 3.3 and older. Rewrite it with `perf inject`")
+                bail!(
+                    "it is in the first format of perf, which was replaced in 2012. Rewrite it with `perf inject`"
+                )
             }
             _ => bail!(
                 "it is not perf data, which starts with PERFILE2. Give what `perf record` wrote, \
