@@ -7,7 +7,7 @@ use afdo_live::cli::{Cli, MergeArgs, Task};
 use afdo_live::service::{self, Signals};
 use afdo_live::settings::{self, Settings, WrongCall};
 use afdo_live::source::Inheritance;
-use afdo_live::{config, doctor, log_output};
+use afdo_live::{config, doctor, log_output, merge, pipeline};
 use clap::Parser;
 
 fn main() -> ExitCode {
@@ -28,7 +28,9 @@ fn main() -> ExitCode {
 
 fn merge(args: MergeArgs) -> anyhow::Result<u8> {
     log_output::start(args.output.quiet);
-    afdo_live::merge::run(settings::of_merge(args)?)
+    let settings = settings::of_merge(args)?;
+    let out = settings.folder.path.clone();
+    Ok(if pipeline::conclude(&merge::run(settings)?, &out) { 0 } else { 1 })
 }
 
 fn record(cli: Cli) -> anyhow::Result<u8> {

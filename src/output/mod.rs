@@ -1,7 +1,14 @@
-//! From totals to the output folder: which build gets which name, its files, and the summary.
+//! From totals to the output folder: which build gets which name, its files, the counts and the summary.
 
-mod build;
+mod builds;
+pub mod choice;
+mod explain;
 pub mod folder;
+mod history;
+mod metrics;
 mod names;
+mod profiles;
 pub mod publish;
 pub mod summary;
+
+pub use self::builds::find_module;

@@ -7,7 +7,7 @@ use crate::export::Compiler;
 use crate::format::Format;
 use crate::profile::branches::Dropped;
 use crate::stack;
-use crate::tally::{DroppedBranches, DroppedSamples, EventTotal, Records, Tally};
+use crate::tally::{DroppedBranches, DroppedSamples, EventTotal, Records, Shed, Tally};
 use crate::trace;
 use crate::verdict::Verdict;
 
@@ -32,6 +32,8 @@ pub struct Summary {
     pub events: Vec<EventTotal>,
     pub stacks: stack::Statistics,
     pub traces: Option<trace::Statistics>,
+    pub shed: Shed,
+    pub counts_stored: bool,
     pub warnings: Vec<String>,
     pub error: Option<String>,
     pub binaries: Vec<BinarySummary>,
@@ -72,6 +74,8 @@ impl Summary {
             events: totals.events.clone(),
             stacks: totals.stacks.clone(),
             traces: None,
+            shed: totals.shed.clone(),
+            counts_stored: false,
             warnings: Vec::new(),
             error: None,
             binaries: Vec::new(),

@@ -17,6 +17,8 @@ use std::thread::{self, JoinHandle};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 pub use self::control::{Order, Token};
+pub use self::terminal::conclude;
+use crate::aging::Bounds;
 use crate::ingest::chunk::{CHUNK_BYTES, Chunk};
 use crate::ingest::{self, Ingest, Snapshot};
 use crate::log_output::label_thread;
@@ -78,11 +80,12 @@ pub struct Pipeline {
 impl Pipeline {
     /// Starts what `settings` say. `running` is dropped when that has ended.
     pub fn start(settings: Settings, running: Token) -> anyhow::Result<Self> {
-        let Settings { name, source, ingest, publish, folder, resume: _, interval, duration } = settings;
+        let Settings { name, source, ingest, publish, folder, resume, interval, duration } = settings;
         let label = name.map(|name| name + ": ").unwrap_or_default();
         let out = folder.path.clone();
         let is_live = matches!(source, Source::Live(..));
-        let publisher = Publisher::new(publish, Folder::open(&out, folder.keep)?);
+        let bounds = if matches!(source, Source::Files(_)) { Bounds::BATCH } else { Bounds::RECORDING };
+        let publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
         let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
         let pool_label = label.clone();
         let pool =

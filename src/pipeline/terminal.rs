@@ -65,6 +65,7 @@ impl Display {
     pub fn rolled(&self, summary: &Summary, before: Option<&Summary>) {
         let gist = |summary: &Summary| match &summary.error {
             Some(error) => error.clone(),
+            None if summary.published().next().is_none() => "stored the counts".into(),
             None => {
                 let one = |binary: &crate::output::summary::BinarySummary| {
                     format!("{} ({})", binary.files.join(", "), binary.verdict)
@@ -108,6 +109,13 @@ pub fn conclude(summary: &Summary, folder: &Path) -> bool {
         return false;
     }
     let folder = std::path::absolute(folder).unwrap_or(folder.into());
+    if summary.published().next().is_none() {
+        log::info!(
+            "stored the counts of {} samples in {}, for merge",
+            HumanCount(summary.samples),
+            folder.display()
+        );
+    }
     for binary in &summary.binaries {
         let (name, samples) = (&binary.name, HumanCount(binary.samples));
         if !binary.files.is_empty() {

@@ -1,0 +1,168 @@
+//! The files of the builds that are profiled, and their debug information.
+//!
+//! A build that no longer runs is closed once its counts are published, and looked for again if needed.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+
+use crate::address::FileOffset;
+use crate::binary::identity::BinaryId;
+use crate::binary::search::Search;
+use crate::binary::{Binary, Module};
+use crate::counts::{Counts, Method};
+use crate::export::{Export, Exporter, Options};
+use crate::format::folded;
+
+/// Finds build `id` from stored counts alone: among the user's `chosen` binaries, at the `path` that it
+/// ran from, or where `search` looks.
+pub fn find_module(id: &BinaryId, path: &Path, chosen: &[Arc<Binary>], search: &Search) -> Module {
+    let is_it = |binary: &Binary| match (id, &binary.elf.build_id) {
+        (BinaryId::Build(recorded), Some(own)) if recorded.0.len() == 20 => own.matches(recorded),
+        _ => binary.id == *id,
+    };
+    let namesake = chosen.iter().find(|binary| binary.path.file_name() == path.file_name());
+    let file = match (chosen.iter().find(|binary| is_it(binary)), namesake, id) {
+        (Some(binary), ..) | (_, Some(binary), BinaryId::Unread(_)) => Ok(binary.clone()),
+        (_, Some(binary), _) => Err(format!(
+            "{} is another build: its id is {}, and the recorded one is {id}. Give --binary the build that ran",
+            binary.path.display(),
+            binary.id
+        )),
+        _ => (Binary::open(path).ok().filter(is_it).or_else(|| search.find_identical(id, path)))
+            .map(Arc::new)
+            .ok_or_else(|| {
+                format!(
+                    "build {id} is not at {}. Name it with --binary, or its folder with --debug-dir; \
+                     a debug file alone has no code",
+                    path.display()
+                )
+            }),
+    };
+    Module { id: id.clone(), path: path.into(), file }
+}
+
+struct Open {
+    module: Arc<Module>,
+    exporter: Option<Exporter>,
+}
+
+/// See the module's description. It holds no more builds than the totals do.
+pub struct Builds {
+    chosen: Vec<Arc<Binary>>,
+    search: Search,
+    open: BTreeMap<BinaryId, Open>,
+}
+
+impl Builds {
+    pub fn new(chosen: Vec<Arc<Binary>>, search: Search) -> Self {
+        Self { chosen, search, open: BTreeMap::new() }
+    }
+
+    /// Takes a module that the recording has sampled.
+    pub fn adopt(&mut self, module: Arc<Module>) {
+        match self.open.get_mut(&module.id) {
+            Some(open) if module.file.is_ok() || open.module.file.is_err() => open.module = module,
+            Some(_) => {}
+            None => drop(self.open.insert(module.id.clone(), Open { module, exporter: None })),
+        }
+    }
+
+    /// Why the file of `id` cannot be read, if it has been looked for.
+    pub fn fault(&self, id: &BinaryId) -> Option<&String> {
+        self.open.get(id)?.module.file.as_ref().err()
+    }
+
+    /// Makes the files of one series of build `id`, which ran from `path`.
+    pub fn export(
+        &mut self,
+        (id, path): (&BinaryId, &Path),
+        (counts, method): (&Counts, Method),
+        options: &Options,
+    ) -> anyhow::Result<Export> {
+        // Counts are added up in 64 bits. No recording comes near, but a file of counts may claim anything.
+        let largest = counts.weights().map(|weight| weight.total()).sum::<f64>() / counts.unit();
+        ensure!(largest < 2f64.powi(56), "its stored counts are out of all proportion; record it again");
+        for _ in 0..2 {
+            let (open, search) = self.get(id, path);
+            let Ok(binary) = open.module.file.clone() else { break };
+            let read = open.exporter.as_ref().map_or(binary, |exporter| exporter.binary().clone());
+            let export = open.exporter(search).and_then(|exporter| exporter.export(counts, method, options));
+            if !is_overwritten(&read) {
+                // The next try looks for debug information again, which may have been installed by then.
+                open.exporter.take_if(|_| export.is_err());
+                return export;
+            }
+            self.open.remove(id);
+        }
+        Err(anyhow!(self.fault(id).cloned().unwrap_or("its file changes while it is read".into())))
+    }
+
+    /// The names of the frames at `offsets`, for folded stacks.
+    pub fn name_frames(
+        &mut self,
+        id: &BinaryId,
+        path: Option<&Path>,
+        offsets: &[FileOffset],
+    ) -> Vec<Vec<String>> {
+        let Some(path) = path.or(self.open.contains_key(id).then_some(Path::new(""))) else {
+            return Vec::new();
+        };
+        let (open, search) = self.get(id, path);
+        let (module, was_read) = (open.module.clone(), open.exporter.is_some());
+        let debug = open.exporter(search).ok().and_then(|exporter| exporter.tables().1);
+        let names = folded::name_frames(&module, debug, search, offsets);
+        open.exporter.take_if(|_| !was_read);
+        names
+    }
+
+    /// Frees the debug information of `id`. Unless it is `busy`, it is closed if no process maps it.
+    pub fn rest(&mut self, id: &BinaryId, busy: bool) {
+        if self.open.get_mut(id).is_some_and(|open| !open.rest() && !busy) {
+            self.open.remove(id);
+        }
+    }
+
+    /// Rests the builds that are not `busy`.
+    pub fn rest_all_but(&mut self, busy: impl Fn(&BinaryId) -> bool) {
+        self.open.retain(|id, open| busy(id) || open.rest());
+    }
+
+    /// Closes the builds that are not `known`, unless a process maps them.
+    pub fn retain(&mut self, known: impl Fn(&BinaryId) -> bool) {
+        self.open.retain(|id, open| known(id) || open.still_runs());
+    }
+
+    fn get(&mut self, id: &BinaryId, path: &Path) -> (&mut Open, &Search) {
+        let find =
+            || Open { module: Arc::new(find_module(id, path, &self.chosen, &self.search)), exporter: None };
+        (self.open.entry(id.clone()).or_insert_with(find), &self.search)
+    }
+}
+
+impl Open {
+    /// Ingestion holds a module for as long as a process maps it.
+    fn still_runs(&self) -> bool {
+        Arc::strong_count(&self.module) > 1
+    }
+
+    /// Frees the debug information, and says whether the rest is worth keeping.
+    fn rest(&mut self) -> bool {
+        self.exporter = None;
+        self.still_runs() || self.module.file.is_err()
+    }
+
+    fn exporter(&mut self, search: &Search) -> anyhow::Result<&mut Exporter> {
+        let binary = self.module.file.clone().map_err(|cause| anyhow!(cause))?;
+        let exporter = self.exporter.take().map_or_else(|| Exporter::open(binary, search), Ok)?;
+        Ok(self.exporter.insert(exporter))
+    }
+}
+
+/// Whether the open file now holds another build, as it does after a deploy with `cp`.
+fn is_overwritten(binary: &Binary) -> bool {
+    let read = |file| Binary::from_file(file, binary.path.clone(), binary.root.clone());
+    binary.elf.file.try_clone().is_ok_and(|file| !read(file).is_ok_and(|now| now.id == binary.id))
+}

@@ -1,0 +1,74 @@
+//! Which counts become profiles: the method for each event, and the build for each path.
+
+use std::cmp::Reverse;
+
+use crate::binary::identity::BinaryId;
+use crate::counts::Counts;
+use crate::perf::names::{is_listed, suitability};
+use crate::tally::{BinaryTally, Series};
+use crate::verdict::{self, Assessment, Verdict};
+
+/// A build gives way to an older one that has gone on running for this long after it, in nanoseconds.
+const ROLLBACK: u64 = 60_000_000_000;
+
+/// The counts from which one event's profile is made.
+pub struct Choice<'a> {
+    /// The event and the method.
+    pub series: &'a Series,
+    /// Their counts.
+    pub counts: &'a Counts,
+    /// Whether those are enough.
+    pub assessment: Assessment,
+}
+
+/// For each event of `binary` that `lists` name, the best method that has enough samples. The first is the event that
+/// is best suited to execution counts.
+pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> {
+    let rank = |choice: &Choice| {
+        let usable = choice.assessment.verdict > Verdict::Unusable;
+        let merit = usable.then(|| {
+            (suitability(&choice.series.event) > 0, choice.series.method, suitability(&choice.series.event))
+        });
+        (merit, choice.counts.samples)
+    };
+
+    let mut choices: Vec<_> = binary
+        .series
+        .iter()
+        .filter(|(series, _)| is_listed(&series.event, lists))
+        .map(|(series, counts)| Choice { series, counts, assessment: verdict::assess(counts, series.method) })
+        .collect();
+    choices.sort_by_key(|choice| Reverse(rank(choice)));
+    let mut events = Vec::new();
+    choices.retain(|choice| {
+        !events.contains(&&choice.series.event) && {
+            events.push(&choice.series.event);
+            true
+        }
+    });
+    choices
+}
+
+/// A build that a profile is wanted of.
+pub(super) struct Candidate<'a> {
+    pub id: &'a BinaryId,
+    pub binary: &'a BinaryTally,
+    /// As [`choose`] gives them, and never empty.
+    pub choices: Vec<Choice<'a>>,
+}
+
+impl Candidate<'_> {
+    pub fn verdict(&self) -> Verdict {
+        self.choices[0].assessment.verdict
+    }
+}
+
+/// Sorts the builds of one path by their right to its file names: the newest of those with the best
+/// verdict comes first. So a deploy takes over once its profile is as good, and so does a rollback.
+pub(super) fn order_by_right(builds: &mut [&Candidate]) {
+    let latest = builds.iter().map(|build| build.binary.last_seen).max().unwrap_or(0);
+    builds.sort_by_key(|build| {
+        let still_runs = latest - build.binary.last_seen < ROLLBACK;
+        Reverse((build.verdict(), still_runs, build.binary.first_seen, build.id))
+    });
+}

@@ -1,0 +1,319 @@
+//! Makes the profiles that a roll needs, and remembers how each went.
+//!
+//! Only a build with new counts is symbolised. One binary's trouble never stops another's files.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::builds::Builds;
+use super::choice::{Candidate, Choice, choose, order_by_right};
+use super::folder::Draft;
+use super::names::{event_suffix, name_of};
+use super::summary::BinarySummary;
+use crate::binary::identity::BinaryId;
+use crate::binary::search::Search;
+use crate::binary::{Binary, Module};
+use crate::export::{Export, Options};
+use crate::format::Format;
+use crate::format::folded::Folded;
+use crate::state::{Claim, Claims};
+use crate::tally::Tally;
+use crate::verdict::Verdict;
+
+/// The most sampled builds keep their debug information from one roll to the next; this many of them.
+const KEPT_READ: usize = 4;
+
+/// Which profiles to make.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The only binaries to profile; if none, all.
+    pub binaries: Vec<Arc<Binary>>,
+    /// Where debug information may be.
+    pub search: Search,
+    /// The files to write for each.
+    pub export: Options,
+    /// The only events to profile, as `-e` lists them; if none, all.
+    pub events: Vec<String>,
+    /// The least percentage of samples that must lie in a known mapping.
+    pub min_mapped: f64,
+    /// Whether to store counts and make no profiles.
+    pub counts_only: bool,
+    /// The age at which counts weigh half.
+    pub half_life: Option<std::time::Duration>,
+}
+
+/// How a build's last export went.
+struct Made {
+    /// Of the counts that it was made from.
+    digest: u64,
+    /// The best event's export, without the bytes of its files.
+    outcome: Result<Export, String>,
+}
+
+/// See the module's description. Its collections hold no more builds than the totals do.
+pub struct Profiles {
+    pub settings: Settings,
+    /// How many times a build has been symbolised.
+    pub exports: u64,
+    builds: Builds,
+    made: BTreeMap<BinaryId, Made>,
+    /// The builds whose counts may have changed since the last roll that was published.
+    touched: BTreeSet<BinaryId>,
+    /// The builds that this run has counted anything of.
+    sampled: BTreeSet<BinaryId>,
+    /// The events that have counts, which decide the suffixes of file names.
+    events: Vec<String>,
+}
+
+/// What one roll's profiles are made with.
+struct Roll<'a, 'b> {
+    tally: &'a Tally,
+    claims: &'b mut Claims,
+    draft: &'b mut Draft,
+    /// The named stacks of each event, which all binaries share.
+    folded: BTreeMap<&'a String, Folded<'a>>,
+    kept_read: usize,
+}
+
+impl Profiles {
+    pub fn new(settings: Settings) -> Self {
+        let builds = Builds::new(settings.binaries.clone(), settings.search.clone());
+        let (made, touched, sampled, events) = Default::default();
+        Self { settings, exports: 0, builds, made, touched, sampled, events }
+    }
+
+    /// Notes that there are new counts of `modules`.
+    pub fn note(&mut self, modules: Vec<Arc<Module>>) {
+        for module in modules {
+            self.touched.insert(module.id.clone());
+            self.sampled.insert(module.id.clone());
+            self.builds.adopt(module);
+        }
+    }
+
+    /// Forgets the builds that are not `known`.
+    pub fn retain(&mut self, known: impl Fn(&BinaryId) -> bool) {
+        self.builds.retain(&known);
+        self.made.retain(|id, _| known(id));
+        self.touched.retain(&known);
+        self.sampled.retain(&known);
+    }
+
+    /// Adds to `draft` the files that `tally` changes, and to `claims` their names.
+    pub fn make(&mut self, tally: &Tally, claims: &mut Claims, draft: &mut Draft) -> io::Result<()> {
+        let series = tally.binaries.values().flat_map(|binary| binary.series.keys());
+        let events = Vec::from_iter(BTreeSet::from_iter(series.map(|series| &series.event)));
+        if !self.events.iter().eq(events.iter().copied()) {
+            self.events = events.into_iter().cloned().collect();
+            self.made.clear();
+        }
+        let candidates = self.candidates(tally);
+        let usable = || candidates.iter().filter(|build| build.verdict() > Verdict::Unusable);
+        let mut by_path = BTreeMap::<_, Vec<_>>::new();
+        usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
+        let mut roll = Roll { tally, claims, draft, folded: BTreeMap::new(), kept_read: 0 };
+        // Of two paths with one file name, the more sampled comes first and gets it.
+        for mut builds in usable().filter_map(|build| by_path.remove(&build.binary.path)) {
+            order_by_right(&mut builds);
+            for build in builds {
+                if self.offer(build, &mut roll)? {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes that the files of the last [`Self::make`] were published.
+    pub fn published(&mut self) {
+        self.rest();
+        self.touched.clear();
+    }
+
+    /// Notes that they were not.
+    pub fn failed(&mut self) {
+        self.made.retain(|_, made| made.outcome.is_err());
+    }
+
+    /// Frees what is held for builds with no new counts.
+    pub fn rest(&mut self) {
+        self.builds.rest_all_but(|id| self.touched.contains(id));
+    }
+
+    /// Describes each wanted build, the most sampled first.
+    pub fn describe(&self, tally: &Tally, claims: &Claims) -> Vec<BinarySummary> {
+        self.candidates(tally).iter().map(|build| self.describe_one(build, claims)).collect()
+    }
+
+    /// The wanted builds, the most sampled first. A namesake of a chosen binary is among them, since it is
+    /// why that binary has no samples.
+    fn candidates<'a>(&self, tally: &'a Tally) -> Vec<Candidate<'a>> {
+        let chosen = &self.settings.binaries;
+        let is_wanted = |id: &BinaryId, path: &Path| {
+            let is_it =
+                |binary: &Arc<Binary>| binary.id == *id || binary.path.file_name() == path.file_name();
+            chosen.is_empty() || chosen.iter().any(is_it)
+        };
+        let mut builds: Vec<_> = (tally.binaries.iter())
+            .filter(|(id, binary)| binary.samples() > 0 && is_wanted(id, &binary.path))
+            .map(|(id, binary)| Candidate { id, binary, choices: choose(binary, &self.settings.events) })
+            .filter(|build| !build.choices.is_empty())
+            .collect();
+        builds.sort_by_key(|build| Reverse(build.binary.samples()));
+        builds
+    }
+
+    /// Offers a build its path's file names, and says whether it now has them.
+    fn offer(&mut self, build: &Candidate, roll: &mut Roll) -> io::Result<bool> {
+        let path = &build.binary.path;
+        let has_names = roll.claims.get(path).is_some_and(|claim| claim.build == *build.id);
+        let is_touched = self.touched.contains(build.id);
+        let is_current = self.made.get(build.id).is_some_and(|made| {
+            (has_names || made.outcome.is_err())
+                && (!is_touched || made.digest == self.digest(build, roll.tally))
+        });
+        if is_current {
+            return Ok(has_names);
+        }
+        self.exports += 1;
+        let mut claim =
+            Claim { name: name_of(path, roll.claims), build: build.id.clone(), files: Vec::new() };
+        let outcome = self.write(build, &mut claim, roll)?;
+        if is_touched && outcome.is_ok() && roll.kept_read < KEPT_READ {
+            roll.kept_read += 1;
+        } else {
+            self.builds.rest(build.id, is_touched);
+        }
+        self.made.insert(build.id.clone(), Made { digest: self.digest(build, roll.tally), outcome });
+        if claim.files.is_empty() {
+            return Ok(has_names);
+        }
+        // Another build's file must not stay beside these, in a format or for an event that this one lacks.
+        let earlier = roll.claims.get(path).filter(|_| !has_names).into_iter().flat_map(|old| &old.files);
+        earlier.filter(|file| !claim.files.contains(file)).for_each(|file| roll.draft.remove(file));
+        roll.claims.insert(path.clone(), claim);
+        Ok(true)
+    }
+
+    /// Writes the files of each usable event. The best event's also go under the plain names.
+    fn write(
+        &mut self,
+        build: &Candidate,
+        claim: &mut Claim,
+        roll: &mut Roll,
+    ) -> io::Result<Result<Export, String>> {
+        let mut best = None;
+        for choice in build.choices.iter().filter(|choice| choice.assessment.verdict > Verdict::Unusable) {
+            let mut export = match self.export(build, choice, roll) {
+                Ok(export) => export,
+                Err(error) if best.is_none() => return Ok(Err(format!("{error:#}"))),
+                Err(_) => continue,
+            };
+            let events = Vec::from_iter(self.events.iter().map(String::as_str));
+            let suffixed =
+                (events.len() > 1).then(|| format!(".{}", event_suffix(&choice.series.event, &events)));
+            for suffix in best.is_none().then(String::new).into_iter().chain(suffixed) {
+                for (format, bytes) in &export.files {
+                    let name = format!("{}.{}{suffix}", claim.name, format.extension());
+                    // After a resume the same counts mostly give the same file.
+                    if self.sampled.contains(build.id) || !roll.draft.is_published(&name, bytes) {
+                        roll.draft.add(&name, bytes)?;
+                    }
+                    claim.files.push(name);
+                }
+            }
+            export.files.iter_mut().for_each(|(_, bytes)| *bytes = Vec::new());
+            best.get_or_insert(export);
+        }
+        Ok(best.ok_or_else(|| "it has too few samples".into()))
+    }
+
+    fn export(&mut self, build: &Candidate, choice: &Choice, roll: &mut Roll) -> anyhow::Result<Export> {
+        let (options, tally) = (&self.settings.export, roll.tally);
+        let mut export = self.builds.export(
+            (build.id, &build.binary.path),
+            (choice.counts, choice.series.method),
+            options,
+        )?;
+        if !options.formats.contains(&Format::Folded) {
+            return Ok(export);
+        }
+        let stacks = tally.trees.get_key_value(&choice.series.event).map(|(event, tree)| {
+            let name = |id: &BinaryId, offsets: &[_]| {
+                self.builds.name_frames(id, tally.binaries.get(id).map(|binary| &*binary.path), offsets)
+            };
+            let timed = build.binary.series.iter().find(|(series, _)| series.event == *event);
+            let unit = timed.map_or(1.0, |(_, counts)| counts.unit());
+            roll.folded.entry(event).or_insert_with(|| Folded::new(tree, name)).text(build.id, unit, false)
+        });
+        match stacks.filter(|text| !text.is_empty()) {
+            Some(text) => export.files.push((Format::Folded, text.into())),
+            None => export
+                .advice
+                .push("there are no call stacks to fold; record with --call-graph dwarf or fp".into()),
+        }
+        anyhow::ensure!(!export.files.is_empty(), export.advice.join("; "));
+        Ok(export)
+    }
+
+    /// Tells counts that have changed from those last exported, whatever the order of their tables.
+    fn digest(&self, build: &Candidate, tally: &Tally) -> u64 {
+        let stacks =
+            if self.settings.export.formats.contains(&Format::Folded) { tally.stacks.total } else { 0 };
+        let weights = build.binary.series.values().flat_map(|counts| counts.weights());
+        let mixed = weights.map(|weight| weight.total().to_bits()).map(|bits| bits ^ bits >> 29);
+        mixed.fold(stacks ^ build.binary.samples().rotate_left(32), u64::wrapping_add)
+    }
+
+    fn describe_one(&self, build: &Candidate, claims: &Claims) -> BinarySummary {
+        let mut summary = describe(build);
+        let claim = claims.get(&build.binary.path);
+        let own = claim.filter(|claim| claim.build == *build.id);
+        if let Some(claim) = own {
+            (summary.name, summary.files) = (claim.name.clone(), claim.files.clone());
+        }
+        let outcome = self.made.get(build.id).map(|made| &made.outcome);
+        let fault = outcome.and_then(|outcome| outcome.as_ref().err()).or(self.builds.fault(build.id));
+        match (fault, outcome) {
+            // Its counts are all that is wanted, or its files have all of them.
+            (Some(_), _)
+                if self.settings.counts_only || own.is_some() && !self.sampled.contains(build.id) => {}
+            (Some(cause), _) => (summary.verdict, summary.advice) = (Verdict::Unusable, vec![cause.clone()]),
+            (_, Some(Ok(export))) if own.is_some() => {
+                summary.advice.extend(export.advice.iter().cloned());
+                (summary.compiler, summary.branch_records) = (export.compiler, export.dropped);
+                summary.formats = export.files.iter().map(|&(format, _)| format).collect();
+            }
+            _ if own.is_none() && claim.is_some() && summary.verdict > Verdict::Unusable => summary
+                .advice
+                .push(
+                "its files are those of another build at this path, which is newer or has a better profile"
+                    .into(),
+            ),
+            _ => {}
+        }
+        summary
+    }
+}
+
+fn describe(Candidate { id, binary, choices }: &Candidate) -> BinarySummary {
+    let best = &choices[0];
+    BinarySummary {
+        name: binary.path.file_name().unwrap_or_default().to_string_lossy().into(),
+        path: binary.path.to_string_lossy().into(),
+        build_id: id.build_id().map(ToString::to_string),
+        samples: binary.samples(),
+        hugepage_samples: binary.hugepage_samples,
+        event: best.series.event.clone(),
+        method: best.series.method,
+        verdict: best.assessment.verdict,
+        advice: best.assessment.advice.clone(),
+        compiler: None,
+        branch_records: Default::default(),
+        files: Vec::new(),
+        formats: Vec::new(),
+    }
+}
