@@ -1,6 +1,6 @@
 //! From one binary's counts to the bytes of its profile files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,6 +20,7 @@ use crate::format::{Format, bolt, gcov, llvm_binary, llvm_text, order};
 use crate::profile::branches::{self, Dropped};
 use crate::profile::code::Code;
 use crate::profile::dialect::Dialect;
+use crate::profile::flow::Flow;
 use crate::profile::hottest::{HotFunction, hottest};
 use crate::profile::model::Profile;
 use crate::profile::names::Names;
@@ -111,27 +112,14 @@ impl Exporter {
     /// Builds the files that `options` ask for. A format that would be empty is left out, with advice; if
     /// that leaves none, the error gives the cause and the remedy.
     pub fn export(&mut self, counts: &Counts, method: Method, options: &Options) -> anyhow::Result<Export> {
-        let for_compilers = |format: &Format| matches!(format, Format::Llvm | Format::LlvmText | Format::Gcc);
+        let only_for_compilers = options.formats.iter().all(|format| format.is_for_compilers());
         if let Err(cause) = &self.debug_info {
-            ensure!(!options.formats.iter().all(for_compilers), "{cause}");
+            ensure!(!only_for_compilers, "{cause}");
         }
-        let binary = self.binary.clone();
-        let link = |offset| binary.elf.link_address(offset);
-        let (functions, code, flow, dropped);
-        if method == Method::Samples {
-            (flow, dropped) = (infer::infer(counts, &binary.elf, &self.symbols), Dropped::default());
-            let ends =
-                flow.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
-            (functions, code) = self.read(flow.ranges.iter().map(|range| range.first).chain(ends).collect());
-        } else {
-            let ends = counts.runs.keys().flat_map(|run| [run.from, run.to]);
-            let callers = counts.contexts.keys().filter(|_| options.context_sensitive).flatten().copied();
-            (functions, code) = self.read(ends.chain(callers).filter_map(link).collect());
-            (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
-        }
+        let (functions, code, flow, dropped) = self.executions(counts, method, options);
         let fault = self.debug_info.as_ref().ok().and_then(DebugInfo::fault);
         if let Some(fault) = fault {
-            let nothing_left = functions.is_empty() && options.formats.iter().all(for_compilers);
+            let nothing_left = functions.is_empty() && only_for_compilers;
             ensure!(!fault.interrupted && !nothing_left, "{}", fault.message);
         }
         let sampled = Sampled::new(&flow, &code, &self.symbols, &functions);
@@ -141,33 +129,25 @@ impl Exporter {
             sampled: &sampled,
             probes: probes.as_ref(),
             counts,
-            elf: &binary.elf,
+            elf: &self.binary.elf,
             method,
             options,
             compilers: &compilers,
             llvm: None,
-            advice: advice::on_build(&sampled, &dropped),
+            advice: advice::on_recording(&dropped).into_iter().collect(),
         };
 
-        let mut formats = options.formats.clone();
-        if formats.is_empty() {
-            formats.extend(
-                compilers
-                    .iter()
-                    .map(|one| if matches!(one, Compiler::Gcc(_)) { Format::Gcc } else { Format::Llvm }),
-            );
-            formats.extend(compilers.is_empty().then_some(Format::Llvm));
-        }
-        formats.sort_unstable();
-        formats.dedup();
         let (mut written, mut failure) = (Vec::new(), None);
-        for format in formats.into_iter().filter(|format| *format != Format::Folded) {
+        for format in formats(options, &compilers) {
             match files.write(format) {
                 Some(bytes) => written.push((format, bytes)),
-                None => failure = Some(self.why_empty(&sampled, &dropped, for_compilers(&format))),
+                None => failure = Some(self.why_empty(&sampled, &dropped, format.is_for_compilers())),
             }
         }
         let mut advice = files.advice;
+        if written.iter().any(|(format, _)| format.is_for_compilers()) {
+            advice.extend(advice::on_build(&sampled));
+        }
         advice.extend(fault.map(|fault| fault.message.clone()));
         match failure {
             Some(cause) if written.is_empty() && !options.formats.contains(&Format::Folded) => bail!(cause),
@@ -180,6 +160,30 @@ impl Exporter {
             dropped,
             hottest: hottest(&sampled),
         })
+    }
+
+    /// The functions that ran, their instructions, how often those ran, and the records that were left out.
+    fn executions(
+        &mut self,
+        counts: &Counts,
+        method: Method,
+        options: &Options,
+    ) -> (Vec<Arc<Function>>, Code, Flow, Dropped) {
+        let binary = self.binary.clone();
+        if method == Method::Samples {
+            let flow = infer::infer(counts, &binary.elf, &self.symbols);
+            let ends =
+                flow.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
+            let (functions, code) =
+                self.read(flow.ranges.iter().map(|range| range.first).chain(ends).collect());
+            return (functions, code, flow, Dropped::default());
+        }
+        let link = |offset| binary.elf.link_address(offset);
+        let ends = counts.runs.keys().flat_map(|run| [run.from, run.to]);
+        let callers = counts.contexts.keys().filter(|_| options.context_sensitive).flatten().copied();
+        let (functions, code) = self.read(ends.chain(callers).filter_map(link).collect());
+        let (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
+        (functions, code, flow, dropped)
     }
 
     /// The debug information and the instructions of the functions that hold `addresses`.
@@ -214,6 +218,17 @@ impl Exporter {
             _ if needs_lines => "the code that ran has no debug information; build all of it with -g".into(),
             _ => "no sample fell in a function with a symbol; record for longer, and do not strip the binary".into(),
         }
+    }
+}
+
+/// The formats to write here: those asked for, or else those that `compilers` read.
+fn formats(options: &Options, compilers: &[Compiler]) -> BTreeSet<Format> {
+    let read_by =
+        |compiler: &Compiler| if matches!(compiler, Compiler::Gcc(_)) { Format::Gcc } else { Format::Llvm };
+    match (&options.formats[..], compilers) {
+        ([], []) => [Format::Llvm].into(),
+        ([], _) => compilers.iter().map(read_by).collect(),
+        (asked, _) => asked.iter().copied().filter(|format| *format != Format::Folded).collect(),
     }
 }
 
@@ -315,7 +330,7 @@ pub fn flags_to_use(format: Format, compiler: Option<Compiler>, path: &Path) -> 
     Some(match (format, compiler) {
         (Format::Llvm | Format::LlvmText, Some(Compiler::Rustc)) => {
             format!(
-                "RUSTC_BOOTSTRAP=1 rustc -Cdebuginfo=1 -Csymbol-mangling-version=v0 -Zprofile-sample-use={path}"
+                "RUSTC_BOOTSTRAP=1 rustc -Cdebuginfo=1 -Zdebug-info-for-profiling -Csymbol-mangling-version=v0 -Zprofile-sample-use={path}"
             )
         }
         (Format::Llvm | Format::LlvmText, Some(Compiler::ClangWithProbes)) => {

@@ -30,6 +30,11 @@ pub enum Format {
 }
 
 impl Format {
+    /// Whether a compiler reads it, which takes debug information to write.
+    pub fn is_for_compilers(self) -> bool {
+        matches!(self, Self::Llvm | Self::LlvmText | Self::Gcc)
+    }
+
     /// What follows the binary's name, and a dot, in the file's name.
     pub fn extension(self) -> &'static str {
         match self {

@@ -9,8 +9,14 @@ use crate::binary::dwarf::{Function, Producer};
 /// A fault that touches less of the executed code than this is not worth a rebuild.
 const NOTABLE: f64 = 0.1;
 
-/// Advice on the recording and on the flags of the profiled build.
-pub fn on_build(sampled: &Sampled, dropped: &Dropped) -> Vec<String> {
+/// Advice on branch records that had to be left out.
+pub fn on_recording(dropped: &Dropped) -> Option<String> {
+    let percent = 100.0 * dropped.share();
+    (dropped.share() > NOTABLE).then(|| format!("{percent:.0}% of the branch records do not fit the code and are left out; record all taken branches (-b or -j any), and check that this is the build that ran"))
+}
+
+/// Advice on the flags of the profiled build.
+pub fn on_build(sampled: &Sampled) -> Vec<String> {
     let functions: Vec<_> = sampled.weighed().collect();
     let described: f64 = functions.iter().map(|(_, weight)| *weight as f64).sum();
     let all: f64 = sampled
@@ -24,36 +30,31 @@ pub fn on_build(sampled: &Sampled, dropped: &Dropped) -> Vec<String> {
             functions.iter().filter(|(function, _)| test(function)).map(|(_, weight)| *weight as f64);
         weights.sum::<f64>() > NOTABLE * described
     };
-    let from_clang = |function: &Function| function.producer == Producer::Clang;
     let discriminates = |function: &Function| function.rows.iter().any(|row| row.position.discriminator != 0);
+
+    let lacks_discriminators = |producer| {
+        notable(&|function| function.producer == producer)
+            && !functions.iter().any(|(function, _)| function.producer == producer && discriminates(function))
+    };
 
     let mut advice = Vec::new();
     if described < (1.0 - NOTABLE) * all {
         let percent = 100.0 * (1.0 - described / all);
         advice.push(format!("{percent:.0}% of the executed code has no debug information and is left out; build all of it with -g"));
     }
-    if notable(&|function| from_clang(function) && function.declaration().line == 0) {
+    if notable(&|function| function.producer == Producer::Clang && function.declaration().line == 0) {
         advice.push("functions have no declaration line, as with -gline-tables-only alone, so the compiler cannot place their counts; add -fdebug-info-for-profiling".into());
-    } else if notable(&from_clang)
-        && !functions.iter().any(|(function, _)| from_clang(function) && discriminates(function))
-    {
+    } else if lacks_discriminators(Producer::Clang) {
         advice.push("it has no discriminators, so the blocks of one line share a count; add -fdebug-info-for-profiling".into());
     }
-    let from_rustc = |function: &Function| function.producer == Producer::Rustc;
-    if notable(&|function| from_rustc(function) && function.declaration().linkage_name.is_none()) {
-        advice.push(
-            "Rust functions have no linkage names, so inlined ones get no counts; build with -Cdebuginfo=1"
-                .into(),
-        );
+    if lacks_discriminators(Producer::Rustc) {
+        advice.push("it has no discriminators, so the rebuild misses most inlined calls; build it with RUSTC_BOOTSTRAP=1 and -Cdebuginfo=1 -Zdebug-info-for-profiling".into());
     }
     if notable(&|function| {
-        from_rustc(function) && function.declaration().best_name().is_some_and(|name| is_legacy_rust(name))
+        function.producer == Producer::Rustc
+            && function.declaration().best_name().is_some_and(|name| is_legacy_rust(name))
     }) {
         advice.push("it has Rust's legacy names, which the rebuild will not match; build it with -Csymbol-mangling-version=v0 and record again".into());
-    }
-    if dropped.share() > NOTABLE {
-        let percent = 100.0 * dropped.share();
-        advice.push(format!("{percent:.0}% of the branch records do not fit the code and are left out; record all taken branches (-b or -j any), and check that this is the build that ran"));
     }
     advice
 }
@@ -68,6 +69,7 @@ pub fn on_names(names: &Names, dialect: Dialect) -> Option<String> {
     };
     let remedy = match dialect {
         Dialect::Llvm { .. } => "add -funique-internal-linkage-names to both builds",
+        Dialect::Gcc(16..) => "rename them, or give their files different base names",
         Dialect::Gcc(_) => "rename them, or use GCC 16, or --qualified-names with openEuler's GCC",
     };
     Some(format!(

@@ -12,9 +12,10 @@ use foldhash::HashMap;
 
 use super::dialect::{Dialect, Site};
 use super::flow::Transfer;
-use super::model::{self, Body, Line, Location, Name, Profile};
+use super::model::{self, Body, Context, Line, Location, Name, Profile};
 use super::names::Names;
 use super::sampled::Sampled;
+use super::spread::Spread;
 use crate::address::LinkAddress;
 use crate::binary::decode::Kind;
 use crate::binary::dwarf::{Function, Producer, Row, Scope};
@@ -54,6 +55,12 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
             add_record(&mut profile, &names.top_level(function.declaration()), head, body);
         }
     }
+    for part in sampled.functions.iter().filter(|function| is_part(sampled, function)) {
+        if let Some(whole) = profile.functions.get_mut(&Context::new([], names.top_level(part.declaration())))
+        {
+            whole.head = whole.head.max(sampled.coverage.count(part.entry));
+        }
+    }
     if matches!(dialect, Dialect::Gcc(_)) {
         // GCC 12 scales a function by its head count, and zero would erase a loop that was entered unseen.
         profile.functions.values_mut().for_each(|function| function.head = function.head.max(1));
@@ -90,7 +97,13 @@ struct Node {
     call: Option<(usize, Location, Name)>,
     /// If only the test was inlined here, and the rest called: the name of the function's own record.
     split: Option<Name>,
+    /// The name of a top-level record that gets its counts as well.
+    fallback: Option<Name>,
+    /// The distance from the entry, and the count, of its first row that ran. That stands for its head count.
+    first: Option<(u64, u64)>,
     total: u64,
+    /// Only for GCC 11 and 12.
+    spreads: BTreeMap<Location, Spread>,
     /// The largest count by location and copy.
     counts: BTreeMap<(Location, u32), u64>,
     calls: BTreeMap<Location, Vec<Call>>,
@@ -130,7 +143,11 @@ impl<'a> Builder<'a> {
             let Site { location, copy, .. } = dialect.site(&outer.declaration, scope.call);
             let call = (caller, location, names.of(&scope.declaration));
             node_of.push(*known.entry((call.clone(), copy)).or_insert_with(|| {
-                nodes.push(Node { call: Some(call), ..Node::default() });
+                nodes.push(Node {
+                    call: Some(call),
+                    fallback: names.fallback(function, &scope.declaration),
+                    ..Node::default()
+                });
                 depths.push(depths[caller] + 1);
                 nodes.len() - 1
             }));
@@ -147,7 +164,15 @@ impl<'a> Builder<'a> {
         let keeps_line_zero = matches!(self.dialect, Dialect::Llvm { .. });
         for row in &self.function.rows {
             let Some(heat) = self.sampled.coverage.heat(row.start..row.end) else { continue };
+            let spread = matches!(self.dialect, Dialect::Gcc(..=12))
+                .then(|| Spread::of(row, heat.count, self.sampled.code));
+            let first =
+                (heat.count > 0).then_some((row.start.0.wrapping_sub(self.function.entry.0), heat.count));
             let (node, site) = self.site(row);
+            if let Some(spread) = spread {
+                node.spreads.entry(site.location).or_insert(spread).widen(spread);
+            }
+            node.first = node.first.into_iter().chain(first).min();
             node.total = node.total.saturating_add(heat.weight);
             if row.position.line != 0 || keeps_line_zero {
                 let count = node.counts.entry((site.location, site.copy)).or_default();
@@ -185,6 +210,7 @@ impl<'a> Builder<'a> {
     /// The function's body. Inlined tests of split functions go to their own records in `profile`.
     fn finish(self, profile: &mut Profile) -> Body {
         let mut bodies = vec![Body::default(); self.nodes.len()];
+        let mut firsts: Vec<_> = self.nodes.iter().map(|node| node.first).collect();
         for (index, node) in self.nodes.into_iter().enumerate().rev() {
             let mut body = std::mem::take(&mut bodies[index]);
             body.total = body.total.saturating_add(node.total);
@@ -193,8 +219,13 @@ impl<'a> Builder<'a> {
                 line.count =
                     copies.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count)).max(line.count);
             }
+            for (location, spread) in
+                node.spreads.iter().filter(|(location, _)| !node.indirect.contains(location))
+            {
+                spread.omit_if_blurred(*location, &mut body);
+            }
             for (location, mut calls) in node.calls {
-                let line = body.lines.entry(location).or_default();
+                let Some(line) = body.lines.get_mut(&location) else { continue };
                 match self.dialect {
                     Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains(&location)),
                     // As llvm-profgen does.
@@ -204,9 +235,14 @@ impl<'a> Builder<'a> {
                 calls.into_iter().for_each(|call| line.add_target(call.callee, call.count));
             }
             let Some((caller, location, name)) = node.call else { return body };
+            firsts[caller] = firsts[caller].into_iter().chain(firsts[index]).min();
+            let head = firsts[index].map_or(0, |(_, count)| count);
             let caller = &mut bodies[caller];
+            if let Some(record) = node.fallback.filter(|_| node.split.is_none() && head > 0) {
+                caller.lines.entry(location).or_insert(Line { count: head, ..Line::default() });
+                add_record(profile, &record, head, body.clone());
+            }
             if let Some(record) = node.split {
-                let head = body.lines.values().map(|line| line.count).max().unwrap_or(0);
                 let call = caller.lines.entry(location).or_default();
                 call.count = call.count.max(head);
                 add_record(profile, &record, head, body);

@@ -14,4 +14,5 @@ pub mod model;
 pub mod names;
 pub mod probes;
 pub mod sampled;
+mod spread;
 pub mod summary;

@@ -29,8 +29,10 @@ pub struct Names {
     from_symbols: HashMap<*const Declaration, Name>,
     /// The same for inlined copies, by plain name, file and line; none where those are ambiguous.
     by_source: HashMap<(Option<Name>, Option<Name>, u32), Option<Name>>,
-    /// For GCC 16, the symbol behind each name that DWARF gives an inlined constructor or destructor.
+    /// For GCC, the symbol behind each name that DWARF gives an inlined constructor or destructor.
     structors: HashMap<Name, Name>,
+    /// For GCC, plain names that stand for more than one inlined function.
+    ambiguous: HashSet<Name>,
     /// For each name that several functions bear, the files of the sampled ones.
     shared: BTreeMap<Name, BTreeSet<PathBuf>>,
     /// How many distinct functions of the binary are found under each name that LLVM cuts at a dot.
@@ -47,19 +49,15 @@ impl Names {
             from_symbols: HashMap::default(),
             by_source: HashMap::default(),
             structors: HashMap::default(),
+            ambiguous: HashSet::default(),
             shared: BTreeMap::new(),
             cut: HashMap::default(),
         };
         for function in sampled.functions {
             names.note_mangled(function, sampled.symbols.starting_at(function.entry));
         }
-        if matches!(dialect, Dialect::Gcc(16..)) {
-            let scopes = sampled.functions.iter().flat_map(|function| &function.scopes);
-            let all: HashSet<_> =
-                scopes.filter_map(|scope| scope.declaration.linkage_name.as_ref()).collect();
-            names
-                .structors
-                .extend(all.into_iter().filter_map(|name| Some((name.clone(), base_structor(name)?))));
+        if matches!(dialect, Dialect::Gcc(_)) {
+            names.note_inlined(sampled);
         }
         names.find_shared(sampled);
         if matches!(dialect, Dialect::Llvm { .. }) {
@@ -102,6 +100,24 @@ impl Names {
         }
     }
 
+    /// Up to release 15, GCC repeats an inlining only within a unit and by the callee's symbol, and loses the
+    /// counts of one that it does not repeat. If `inlined` may meet that fate in `function`, this is the name
+    /// of the top-level record that must hold its counts as well.
+    pub fn fallback(&self, function: &Function, inlined: &Declaration) -> Option<Name> {
+        if !matches!(self.dialect, Dialect::Gcc(..=15)) {
+            return None;
+        }
+        if let Some(symbol) = inlined.linkage_name.as_ref().and_then(|name| self.structors.get(name)) {
+            return Some(before_dot(symbol).into());
+        }
+        let is_unit = |file: &str| [".c", ".cc", ".cpp", ".cxx"].iter().any(|end| file.ends_with(end));
+        let elsewhere =
+            inlined.file != function.declaration().file && inlined.file.as_deref().is_some_and(is_unit);
+        let unmangled = function.language == Language::Cpp && inlined.linkage_name.is_none();
+        let name = (elsewhere || unmangled).then(|| self.of(inlined))?;
+        (!self.ambiguous.contains(&name)).then_some(name)
+    }
+
     /// The source file behind each name that needs one.
     pub fn files(&self) -> BTreeMap<Name, Name> {
         let shared = self.shared.iter().filter(|_| self.has_file_table());
@@ -116,7 +132,11 @@ impl Names {
 
     /// Names that several functions bear, if the compiler will take those for one function.
     pub fn confused(&self) -> Vec<&Name> {
-        self.shared.keys().filter(|_| !self.qualified && !self.has_file_table()).collect()
+        let told_apart = |files: &BTreeSet<PathBuf>| {
+            let base_names: BTreeSet<_> = files.iter().map(|file| file.file_name()).collect();
+            (self.qualified || self.has_file_table()) && base_names.len() == files.len()
+        };
+        self.shared.iter().filter(|(_, files)| !told_apart(files)).map(|(name, _)| name).collect()
     }
 
     fn has_file_table(&self) -> bool {
@@ -125,7 +145,9 @@ impl Names {
 
     /// The name that a compiler knows the function by, whether or not others share it.
     fn stock(&self, declaration: &Declaration) -> Name {
-        let linkage = declaration.linkage_name.as_ref().map(|name| self.structors.get(name).unwrap_or(name));
+        let is_new = matches!(self.dialect, Dialect::Gcc(16..));
+        let linkage = declaration.linkage_name.as_ref();
+        let linkage = linkage.map(|name| self.structors.get(name).filter(|_| is_new).unwrap_or(name));
         let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration))))
             .or_else(|| self.by_source.get(&identity(declaration))?.as_ref())
             .or(declaration.name.as_ref());
@@ -156,6 +178,25 @@ impl Names {
         if !single || *known != Some(name) {
             *known = None;
         }
+    }
+
+    fn note_inlined(&mut self, sampled: &Sampled) {
+        let (mut mangled, mut plain) = (HashSet::default(), HashMap::default());
+        for function in sampled.functions {
+            let ran = function.rows.iter().filter(|row| sampled.coverage.count(row.start) > 0);
+            for declaration in ran.map(|row| &function.scopes[row.scope as usize].declaration) {
+                let source = (&declaration.file, declaration.first_line());
+                if let (None, Some(name)) = (&declaration.linkage_name, &declaration.name)
+                    && *plain.entry(name).or_insert(source) != source
+                {
+                    self.ambiguous.insert(before_dot(name).into());
+                }
+            }
+            mangled
+                .extend(function.scopes.iter().filter_map(|scope| scope.declaration.linkage_name.as_ref()));
+        }
+        self.structors
+            .extend(mangled.into_iter().filter_map(|name| Some((name.clone(), base_structor(name)?))));
     }
 
     fn find_shared(&mut self, sampled: &Sampled) {

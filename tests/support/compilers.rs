@@ -2,7 +2,7 @@
 //!
 //! A compiler accepts a profile that matches nothing without a word, so nothing less proves a profile right.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
@@ -10,6 +10,8 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::run;
+
+const GCC_BLOCK: &str = "[count: ";
 
 /// The counts of a function's own lines, or of those of one inlined copy.
 #[derive(Debug, Default)]
@@ -38,11 +40,14 @@ impl Applied {
     /// A record is applied if one of its larger counts is among the numbers that follow `marker`.
     pub fn new(records: Vec<Record>, output: String, marker: &str, folder: TempDir) -> Self {
         let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-        let seen: HashSet<u64> = output.split(marker).skip(1).filter_map(number).collect();
+        let seen: BTreeSet<u64> = output.split(marker).skip(1).filter_map(number).collect();
+        // GCC's blocks take the largest count of their kind, and release 12 scales them to the head count.
+        let slack = |count: u64| if marker == GCC_BLOCK { count / 50 } else { 0 };
+        let is_seen = |count: u64| seen.range(count - slack(count)..=count + slack(count)).next().is_some();
         let (mut names, mut missed, mut weight) = (Vec::new(), Vec::new(), 0);
         for Record { name, counts, .. } in records {
             let (sum, largest) = (counts.iter().sum::<u64>(), counts.iter().copied().max().unwrap_or(0));
-            if counts.iter().any(|count| *count > largest / 2 && seen.contains(count)) {
+            if counts.iter().any(|count| *count > largest / 2 && is_seen(*count)) {
                 weight += sum;
                 names.push(name);
             } else if sum > 0 {
@@ -79,7 +84,7 @@ pub fn rebuild(compiler: &str, profile: &Path, arguments: &[impl AsRef<OsStr>]) 
         let dumps = files.filter(|file| file.extension().is_some_and(|extension| extension == "afdo"));
         let dump: String = dumps.map(|file| std::fs::read_to_string(file).unwrap()).collect();
         // GCC 16 scales the counts of blocks, and shows each statement's count as it was read.
-        let marker = if dump.contains("Looking up AFDO count") { "\n  count " } else { "[count: " };
+        let marker = if dump.contains("Looking up AFDO count") { "\n  count " } else { GCC_BLOCK };
         Applied::new(gcc_records(profile), dump, marker, work)
     }
 }

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test file uses its own part")]
 
 pub mod compilers;
+pub mod recorded;
 pub mod recorder;
 pub mod stream;
 
@@ -17,6 +18,10 @@ pub const CLANG_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fdebug-info-for-profilin
 
 /// The flags for a build with pseudo probes.
 pub const PROBE_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fpseudo-probe-for-profiling"];
+
+/// The flags that the docs recommend for a build to be profiled with rustc.
+pub const RUSTC_FLAGS: &[&str] =
+    &["-Cdebuginfo=1", "-Zdebug-info-for-profiling", "-Csymbol-mangling-version=v0"];
 
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

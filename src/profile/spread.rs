@@ -1,0 +1,46 @@
+//! Finds the lines that mislead GCC 11 and 12, which give one count to everything on a line.
+//!
+//! The line of a `for` holds code that runs before the loop and code that runs in it. With the larger count,
+//! the loop seems never to repeat, and GCC 12 scales the whole function down to make up for it. With no count,
+//! GCC derives both from the blocks around them.
+
+use super::code::Code;
+use super::model::{Body, Location};
+use crate::binary::decode::{Instruction, Kind};
+use crate::binary::dwarf::Row;
+
+/// How the rows of one line differ.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    /// The smallest count among them.
+    least: u64,
+    /// Whether one of them ends a loop that ran.
+    repeats: bool,
+}
+
+impl Spread {
+    /// That of one row, which ran `count` times.
+    pub fn of(row: &Row, count: u64, code: &Code) -> Self {
+        let extent = code.extent(row.start).filter(|_| count > 0);
+        let rest = extent.and_then(|extent| extent.instructions.get(extent.index(row.start)?..));
+        let goes_back = |one: &Instruction| {
+            one.kind == Kind::ConditionalJump && one.target.is_some_and(|to| to <= one.address)
+        };
+        let repeats = rest.unwrap_or_default().iter().take_while(|one| one.address < row.end).any(goes_back);
+        Self { least: count, repeats }
+    }
+
+    /// Takes in another row.
+    pub fn widen(&mut self, other: Self) {
+        *self = Self { least: self.least.min(other.least), repeats: self.repeats || other.repeats };
+    }
+
+    /// Removes the line at `location` if it misleads, and another line can speak for its loop.
+    pub fn omit_if_blurred(&self, location: Location, body: &mut Body) {
+        let count = body.lines.get(&location).map_or(0, |line| line.count);
+        let mut others = body.lines.iter().filter(|(other, _)| **other != location);
+        if self.repeats && self.least < count / 2 && others.any(|(_, line)| line.count > count / 4 * 3) {
+            body.lines.remove(&location);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Clang, GCC and rustc apply the counts, however the program was built and linked.
+//!
+//! `scripts/test-gcc-versions` runs the tests whose names start with `gcc` against GCC 11 to 16.
+
+mod support;
+
+use std::process::Command;
+
+use support::compilers::Applied;
+use support::recorded::{Build, Recorded};
+use support::{CLANG, CLANG_FLAGS, run};
+
+const CLANG_CPP: &str = "clang++-22";
+
+fn clang(name: &'static str, flags: &[&str]) -> Build {
+    Build::new(name, if name == "areas" { CLANG_CPP } else { CLANG }, &[CLANG_FLAGS, flags].concat())
+}
+
+fn gcc(name: &'static str, flags: &[&str]) -> Build {
+    Build::new(name, if name == "areas" { "g++" } else { "gcc" }, &[&["-g"], flags].concat())
+}
+
+/// Converts `recorded` with no option, so the format must follow the compiler, and rebuilds.
+fn apply(build: &Build, recorded: &Recorded) -> Applied {
+    let is_llvm = build.compiler.contains("clang") || build.compiler == "rustc";
+    let applied = build.rebuild(&recorded.convert(&[], if is_llvm { "prof" } else { "afdo" }));
+    println!("{:.1}% applied; missed: {:?}", applied.percent, applied.missed);
+    applied.assert_at_least(95.0);
+    applied
+}
+
+fn round_trip(build: &Build) -> Applied {
+    apply(build, &build.record())
+}
+
+/// Profiles the program that was built with a profile.
+fn second_round_trip(build: &Build) {
+    let rebuilt = round_trip(build).folder;
+    apply(build, &Recorded::new(&rebuilt.path().join("rebuilt"), &[build.argument()]));
+}
+
+macro_rules! round_trips {
+    ($($test:ident: $build:expr;)*) => {
+        $(#[test]
+        fn $test() {
+            round_trip(&$build);
+        })*
+    };
+}
+
+round_trips! {
+    clang_applies_counts_to_cpp: clang("areas", &[]);
+    clang_applies_counts_after_lto: clang("twins", &["-flto", "-fuse-ld=lld"]);
+    clang_applies_counts_after_thin_lto: clang("twins", &["-flto=thin", "-fuse-ld=lld"]);
+    clang_applies_counts_after_code_folding: clang("clones", &["-ffunction-sections", "-fuse-ld=lld", "-Wl,--icf=all"]);
+    clang_applies_counts_to_a_static_program: clang("clones", &["-static"]);
+    clang_applies_counts_with_line_tables_only: clang("areas", &["-gline-tables-only"]);
+    gcc_applies_counts_to_cpp: gcc("areas", &[]);
+    gcc_applies_counts_to_cpp_at_o3: gcc("areas", &["-O3"]);
+    gcc_applies_counts_after_lto: gcc("twins", &["-flto"]);
+    gcc_applies_counts_to_a_static_program: gcc("clones", &["-static"]);
+    gold_folds_code_and_the_counts_are_applied: gcc("clones", &["-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all"]);
+    musl_programs_get_their_counts: Build::new("clones", "musl-gcc", &["-g", "-static"]);
+    rustc_applies_counts: Build::new("traits", "rustc", support::RUSTC_FLAGS);
+}
+
+#[test]
+fn clang_applies_counts_from_a_build_that_used_a_profile() {
+    second_round_trip(&clang("clones", &[]));
+    second_round_trip(&clang("areas", &["-fsplit-machine-functions"]));
+}
+
+#[test]
+fn gcc_applies_counts_from_a_build_that_used_a_profile() {
+    second_round_trip(&gcc("clones", &[]));
+    second_round_trip(&gcc("areas", &[]));
+}
+
+#[test]
+fn clang_reads_the_text_as_it_reads_the_binary_file() {
+    let build = clang("clones", &[]);
+    let recorded = build.record();
+    let text = recorded.convert(&["--format", "llvm-text,llvm"], "prof.txt");
+    let [from_text, from_binary] =
+        [&text, &recorded.path("out/app.prof")].map(|profile| build.rebuild(profile));
+    from_text.assert_at_least(95.0);
+    assert_eq!(from_text.output, from_binary.output);
+}
+
+#[test]
+fn clang_weighs_branches_and_promotes_the_hot_indirect_target() {
+    let build = clang("clones", &[]);
+    let recorded = build.record();
+    let flag = format!("-fprofile-sample-use={}", recorded.convert(&[], "prof").display());
+    let source = support::project("tests/programs/clones.c");
+    let code = run(Command::new(CLANG).args(["-O2", "-S", "-emit-llvm", "-o-", &flag]).arg(source));
+    assert!(code.contains("branch_weights") && code.contains("function_entry_count"));
+    assert!(code.lines().any(|line| line.contains("icmp eq ptr") && line.contains("@halve")), "{code}");
+}
+
+#[test]
+fn gcc_promotes_the_hot_indirect_target_and_finds_the_hot_functions() {
+    let build = gcc("clones", &[]);
+    let recorded = build.record();
+    let flag = format!("-fauto-profile={}", recorded.convert(&[], "afdo").display());
+    let mut command = Command::new(&build.compiler);
+    command.args(["-O2", "-c", "-o/dev/null", &flag, "-fdump-tree-optimized=stdout"]);
+    let dump = run(command.arg(support::project("tests/programs/clones.c")));
+    let is_hot = |name: &str| {
+        dump.lines().any(|line| line.starts_with(&format!(";; Function {name}")) && line.ends_with("(hot)"))
+    };
+    assert!(is_hot("scramble") && is_hot("spend") && !is_hot("complain"), "{dump}");
+    // GCC 11 promotes nothing with a sampled profile.
+    assert!(build.release() == 11 || dump.contains("== halve"), "{dump}");
+}
+
+#[test]
+fn a_profile_of_another_program_is_seen_to_have_no_effect() {
+    for (profiled, other, extension) in
+        [(clang("clones", &[]), clang("twins", &[]), "prof"), (gcc("clones", &[]), gcc("twins", &[]), "afdo")]
+    {
+        let recorded = profiled.record();
+        assert!(other.rebuild(&recorded.convert(&[], extension)).percent < 5.0);
+    }
+}
+
+#[test]
+fn flags_that_would_waste_the_profile_are_named() {
+    for flags in [["-g"], ["-gline-tables-only"]] {
+        let recorded = Build::new("clones", CLANG, &flags).record();
+        recorded.convert(&[], "prof");
+        assert!(recorded.advice().contains("-fdebug-info-for-profiling"), "{}", recorded.advice());
+    }
+    let recorded = clang("clones", &[]).record();
+    recorded.convert(&[], "prof");
+    assert!(!recorded.advice().contains("-f"), "{}", recorded.advice());
+}
+
+#[test]
+fn a_program_without_debug_information_gives_an_error_and_no_file() {
+    let recorded = Build::new("clones", CLANG, &[]).record();
+    let done = support::output(&mut recorded.command(&[]));
+    let message = String::from_utf8_lossy(&done.stderr);
+    assert!(done.status.code() == Some(1) && message.contains("-g"), "{message}");
+    assert!(!recorded.path("out/app.prof").exists());
+}
