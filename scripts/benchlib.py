@@ -1,5 +1,6 @@
 """What the benchmark scripts share: building, running, paired timing and tables."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NoReturn, TypeVar
@@ -81,6 +82,24 @@ def build_program(name: str, compiler: str | Path, flags: Command = ()) -> Path:
 def workload(name: str, purpose: str) -> Path:
     """A test program's input: `purpose` is "train" for profiling, or "test" for timing."""
     return next((ROOT / "tests/programs" / name).glob(f"{purpose}.*"))
+
+
+@contextlib.contextmanager
+def scratch_cgroup() -> Iterator[Path]:
+    """The path for a cgroup. If it has been made, it is removed at the end, once it is empty."""
+    path = Path(run(["findmnt", "-nft", "cgroup2", "-o", "TARGET"]).strip()) / f"afdo-live-{os.getpid()}"
+    try:
+        yield path
+    finally:
+        if path.exists():
+            while (path / "cgroup.procs").read_text():
+                time.sleep(0.05)
+            path.rmdir()
+
+
+def in_cgroup(cgroup: Path, command: Command) -> Command:
+    """A command that enters a cgroup, and then becomes `command`."""
+    return ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', cgroup, *command]
 
 
 def digest(words: Command) -> str:

@@ -1,6 +1,7 @@
 //! What the integration tests share: running tools, building programs and reading results.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod cgroup;
 pub mod compilers;
 pub mod recorded;
 pub mod recorder;
