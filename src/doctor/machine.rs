@@ -74,7 +74,9 @@ fn events(plan: &Plan) -> [Finding; 2] {
     };
     let branches = match plan.has_branches() {
         true => Ok(plan.meaning.into()),
-        false => Err("none, so execution counts are estimated. Add --trace, which makes them in software".into()),
+        false => {
+            Err("none, so execution counts are estimated. Add --trace, which makes them in software".into())
+        }
     };
     [Finding::of("events", Lacking, events), Finding::of("branch records", Lacking, branches)]
 }

@@ -40,6 +40,8 @@ if [[ $(uname -m) == x86_64 ]]; then
     add_drop_in afdo-live@web.service trace </opt/systemd/trace.conf
     add_drop_in afdo-live@web.service options <<<$'[Service]\nEnvironment="OPTIONS=--trace --trace-budget 20"'
     systemctl start afdo-live@web
-    eventually after_a_roll afdo-live@web grep -q '"method": "traces"' /var/lib/afdo-live/web/summary.json
-    setpriv --reuid 1234 --regid 1234 --groups afdo-live grep -q serve_release_1 $profile
+    traced=/var/lib/afdo-live-traced/web
+    eventually after_a_roll afdo-live@web grep -q '"method": "traces"' $traced/summary.json
+    setpriv --reuid 1234 --regid 1234 --groups afdo-live grep -q serve_release_1 $traced/release-1.afdo
+    [[ $(stat -c %U $profile) == afdo-live ]]
 fi
