@@ -58,6 +58,13 @@ pub enum Task {
     Merge(Box<MergeArgs>),
     /// Say what this machine and a binary allow, and how to get more
     Doctor(DoctorArgs),
+    /// Explain an output folder: verdicts, hot code, and whether huge pages or reordering would help
+    Report(ReportArgs),
+    /// Print the man page, or the completions for a shell
+    Generate {
+        /// What to print
+        what: Generated,
+    },
 }
 
 /// What to examine besides the machine.
@@ -69,6 +76,34 @@ pub struct DoctorArgs {
     /// Also look here for its debug file. Repeatable
     #[arg(long, value_name = "DIR")]
     pub debug_dir: Vec<PathBuf>,
+}
+
+/// The folder to explain, and how.
+#[derive(Debug, Args)]
+#[command(about = None)]
+pub struct ReportArgs {
+    /// An output folder, from this machine or another
+    #[arg(value_name = "DIR", default_value = "afdo-profiles")]
+    pub folder: PathBuf,
+    /// Also write a self-contained page, with a flame graph and a heat map of the text
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Print every binary, and the functions on each page of its text
+    #[arg(long)]
+    pub all: bool,
+}
+
+/// What can be made from this definition.
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Generated {
+    /// The man page
+    Man,
+    /// Completions for Bash
+    Bash,
+    /// Completions for Zsh
+    Zsh,
+    /// Completions for fish
+    Fish,
 }
 
 /// The folders to add up.

@@ -1,13 +1,16 @@
 //! The `afdo-live` program: picks what to do, and turns the outcome into an exit status.
 
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use afdo_live::binary::search::Search;
-use afdo_live::cli::{Cli, MergeArgs, Task};
+use afdo_live::cli::{Cli, MergeArgs, ReportArgs, Task};
+use afdo_live::report::Report;
 use afdo_live::service::{self, Signals};
 use afdo_live::settings::{self, Settings, WrongCall};
 use afdo_live::source::Inheritance;
-use afdo_live::{config, doctor, log_output, merge, pipeline};
+use afdo_live::{config, doctor, log_output, manual, merge, pipeline};
+use anyhow::Context;
 use clap::Parser;
 
 fn main() -> ExitCode {
@@ -18,6 +21,10 @@ fn main() -> ExitCode {
         Some(Task::Merge(args)) => merge(*args),
         Some(Task::Doctor(args)) => {
             Ok(doctor::run(args.binary.as_deref(), &Search { debug_dirs: args.debug_dir, debuginfod: false }))
+        }
+        Some(Task::Report(args)) => report(&args),
+        Some(Task::Generate { what }) => {
+            manual::generate(what).map_err(Into::into).and_then(|text| print(&text))
         }
     };
     ExitCode::from(status.unwrap_or_else(|error| {
@@ -31,6 +38,22 @@ fn merge(args: MergeArgs) -> anyhow::Result<u8> {
     let settings = settings::of_merge(args)?;
     let out = settings.folder.path.clone();
     Ok(if pipeline::conclude(&merge::run(settings)?, &out) { 0 } else { 1 })
+}
+
+fn report(args: &ReportArgs) -> anyhow::Result<u8> {
+    let report = Report::read(&args.folder)?;
+    if let Some(page) = &args.html {
+        std::fs::write(page, report.html()).with_context(|| format!("cannot write {}", page.display()))?;
+    }
+    print(report.text(args.all).as_bytes())
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(text: &[u8]) -> anyhow::Result<u8> {
+    match std::io::stdout().write_all(text) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("cannot print"),
+        _ => Ok(0),
+    }
 }
 
 fn record(cli: Cli) -> anyhow::Result<u8> {

@@ -35,7 +35,7 @@ impl Symbol {
 }
 
 /// The fullest symbol table that can be found for a binary.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Symbols {
     /// By address; among aliases, the preferred name first.
     functions: Vec<Symbol>,

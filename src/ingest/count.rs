@@ -4,13 +4,21 @@ use std::hash::Hash;
 
 use foldhash::HashMap;
 
-use crate::address::{Branch, FileOffset, RuntimeAddress};
+use crate::address::{Branch, FileOffset, Pid, RuntimeAddress};
 use crate::counts::{Counts, Method, Run, Weight};
 use crate::perf::event::Event;
 use crate::perf::sample::{self, BranchEntry, Sample};
 use crate::process::resolve::{Resolver, Span};
 use crate::process::space::ModuleKey;
 use crate::tally::Tally;
+
+/// Where a sample fell.
+#[derive(Clone, Copy)]
+pub struct Sighting {
+    pub pid: Pid,
+    pub address: RuntimeAddress,
+    pub offset: FileOffset,
+}
 
 /// The counts of one module, event and method.
 #[derive(Clone, Default)]
@@ -19,6 +27,8 @@ pub struct Table {
     pub hugepage_samples: u64,
     /// The times of its first and last samples.
     pub seen: Option<(u64, u64)>,
+    /// Its last sample, until the survey of residency takes it.
+    pub sighting: Option<Sighting>,
 }
 
 /// A module, the index of an event, and a method.
@@ -107,6 +117,7 @@ impl Counter {
         add(&mut table.counts.hits, offset, weight);
         table.hugepage_samples += u64::from(span.deduced);
         table.seen.get_or_insert((sample.time, 0)).1 = sample.time;
+        table.sighting = Some(Sighting { pid: sample.pid, address: sample.ip, offset });
     }
 
     /// Counts a sample's branches, each in the binaries at its two ends.

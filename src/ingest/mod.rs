@@ -6,17 +6,22 @@ mod attribute;
 pub mod chunk;
 mod count;
 mod recording;
+mod survey;
 mod window;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::attribute::Attributor;
 use self::chunk::{Chunk, Input};
 use self::recording::Recording;
+use self::survey::Survey;
 use self::window::Window;
+use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
 use crate::binary::{Binary, Module};
+use crate::process::residency::Reading;
 use crate::process::store::Store;
 use crate::stack::{self, Stacks};
 use crate::tally::Tally;
@@ -51,6 +56,8 @@ pub struct Snapshot {
     pub preview: Tally,
     /// The modules of both.
     pub modules: Vec<Arc<Module>>,
+    /// The newest readings of text in live processes.
+    pub residency: BTreeMap<BinaryId, Reading>,
 }
 
 /// The state of ingestion.
@@ -58,6 +65,7 @@ pub struct Ingest {
     window: Window,
     attributor: Attributor,
     recording: Recording,
+    survey: Survey,
     /// The counts of earlier recordings, until the next snapshot.
     finished: Snapshot,
     modules_kept: usize,
@@ -72,6 +80,7 @@ impl Ingest {
             window: Window::default(),
             attributor: Attributor::default(),
             recording: Recording::new(store, Stacks::new(settings.stacks), settings.contexts),
+            survey: Survey::default(),
             finished: Snapshot::default(),
             modules_kept: 0,
             liveness_checked: Instant::now(),
@@ -80,7 +89,7 @@ impl Ingest {
 
     /// Takes in the next input. Chunks that have been used up go to `recycle`.
     pub fn push(&mut self, input: Input, recycle: impl FnMut(Chunk)) {
-        let Self { window, attributor, recording, .. } = self;
+        let Self { window, attributor, recording, survey, .. } = self;
         match input {
             Input::Description(description) => recording.describe(description),
             Input::Attached(pid, tid) => attributor.attach(recording, pid, tid),
@@ -91,10 +100,12 @@ impl Ingest {
                 tally.lost += chunk.lost;
                 tally.records.late += window.push(chunk);
                 window.release(|entry, record| attributor.record(recording, entry, record), recycle);
+                survey.run(attributor, &recording.store, false);
             }
             Input::End => {
                 std::mem::take(window).peek(|entry, record| attributor.record(recording, entry, record));
                 attributor.settle_all(recording);
+                survey.run(attributor, &recording.store, true);
                 attributor.processes.clear();
                 self.collect();
                 self.recording.describe(Default::default());
@@ -117,11 +128,13 @@ impl Ingest {
     /// Hands over the final counts since the last call.
     pub fn take(&mut self) -> Snapshot {
         self.collect();
+        self.finished.residency = std::mem::take(&mut self.survey.readings);
         std::mem::take(&mut self.finished)
     }
 
     /// Like [`Self::take`], with a preview of all else that has been read.
     pub fn roll(&mut self) -> Snapshot {
+        self.survey.run(&mut self.attributor, &self.recording.store, true);
         let mut snapshot = self.take();
         let (mut copy, recording) = (self.attributor.clone(), &mut self.recording);
         // Joining learns from each stack, which must happen only once.

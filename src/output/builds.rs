@@ -2,6 +2,7 @@
 //!
 //! A build that no longer runs is closed once its counts are published, and looked for again if needed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use anyhow::{anyhow, ensure};
 use crate::address::FileOffset;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
+use crate::binary::symbols::Symbols;
 use crate::binary::{Binary, Module};
 use crate::counts::{Counts, Method};
 use crate::export::{Export, Exporter, Options};
@@ -116,6 +118,20 @@ impl Builds {
         let names = folded::name_frames(&module, debug, search, offsets);
         open.exporter.take_if(|_| !was_read);
         names
+    }
+
+    /// The module of build `id`, which ran from `path`. One that has to be looked for is not kept.
+    pub fn module(&self, id: &BinaryId, path: &Path) -> Arc<Module> {
+        let find = || Arc::new(find_module(id, path, &self.chosen, &self.search));
+        self.open.get(id).map_or_else(find, |open| open.module.clone())
+    }
+
+    /// The symbols of `module`: those that its last export left, or else read for the occasion.
+    pub fn symbols(&self, module: &Module) -> Option<Cow<'_, Symbols>> {
+        Some(match self.open.get(&module.id).and_then(|open| open.exporter.as_ref()) {
+            Some(exporter) => Cow::Borrowed(exporter.symbols()),
+            None => Cow::Owned(Symbols::read(module.file.as_ref().ok()?, &self.search)),
+        })
     }
 
     /// Frees the debug information of `id`. Unless it is `busy`, it is closed if no process maps it.

@@ -2,6 +2,7 @@
 
 mod builds;
 pub mod choice;
+mod details;
 mod explain;
 pub mod folder;
 mod history;

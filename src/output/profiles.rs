@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use super::builds::Builds;
 use super::choice::{Candidate, Choice, choose, order_by_right};
+use super::details::Details;
 use super::folder::Draft;
 use super::names::{event_suffix, name_of};
 use super::summary::BinarySummary;
@@ -58,6 +59,8 @@ pub struct Profiles {
     pub settings: Settings,
     /// How many times a build has been symbolised.
     pub exports: u64,
+    /// What the report says beyond the summary.
+    pub details: Details,
     builds: Builds,
     made: BTreeMap<BinaryId, Made>,
     /// The builds whose counts may have changed since the last roll that was published.
@@ -81,8 +84,8 @@ struct Roll<'a, 'b> {
 impl Profiles {
     pub fn new(settings: Settings) -> Self {
         let builds = Builds::new(settings.binaries.clone(), settings.search.clone());
-        let (made, touched, sampled, events) = Default::default();
-        Self { settings, exports: 0, builds, made, touched, sampled, events }
+        let (details, made, touched, sampled, events) = Default::default();
+        Self { settings, exports: 0, details, builds, made, touched, sampled, events }
     }
 
     /// Notes that there are new counts of `modules`.
@@ -97,6 +100,7 @@ impl Profiles {
     /// Forgets the builds that are not `known`.
     pub fn retain(&mut self, known: impl Fn(&BinaryId) -> bool) {
         self.builds.retain(&known);
+        self.details.retain(&known);
         self.made.retain(|id, _| known(id));
         self.touched.retain(&known);
         self.sampled.retain(&known);
@@ -143,9 +147,22 @@ impl Profiles {
         self.builds.rest_all_but(|id| self.touched.contains(id));
     }
 
-    /// Describes each wanted build, the most sampled first.
-    pub fn describe(&self, tally: &Tally, claims: &Claims) -> Vec<BinarySummary> {
-        self.candidates(tally).iter().map(|build| self.describe_one(build, claims)).collect()
+    /// Describes each wanted build, the most sampled first, and brings the details up to date.
+    pub fn describe(&mut self, tally: &Tally, claims: &Claims) -> Vec<BinarySummary> {
+        let in_detail = !self.settings.counts_only;
+        if in_detail {
+            self.details.name_stacks(tally, &self.builds);
+        }
+        self.details.detail.binaries.clear();
+        let candidates = self.candidates(tally);
+        let describe = |build: &Candidate| {
+            let mut summary = self.describe_one(build, claims);
+            let export = self.made.get(build.id).and_then(|made| made.outcome.as_ref().ok());
+            let hottest = export.map_or(&[][..], |export| &export.hottest);
+            self.details.describe(build, in_detail.then_some(hottest), &self.builds, &mut summary);
+            summary
+        };
+        candidates.iter().map(describe).collect()
     }
 
     /// The wanted builds, the most sampled first. A namesake of a chosen binary is among them, since it is
@@ -310,7 +327,9 @@ fn describe(Candidate { id, binary, choices }: &Candidate) -> BinarySummary {
         event: best.series.event.clone(),
         method: best.series.method,
         verdict: best.assessment.verdict,
+        settled_percent: best.assessment.settled_percent,
         advice: best.assessment.advice.clone(),
+        residency: None,
         compiler: None,
         branch_records: Default::default(),
         files: Vec::new(),

@@ -16,6 +16,7 @@ use super::profiles::Profiles;
 pub use super::profiles::Settings;
 use super::summary::{self, Summary};
 use crate::aging::{self, Bounds};
+use crate::detail;
 use crate::ingest::Snapshot;
 use crate::source::feed::Report;
 use crate::state::{self, Claims};
@@ -71,7 +72,7 @@ impl Publisher {
 
     /// Adds a snapshot's final counts to the totals, and gives back its preview.
     pub fn absorb(&mut self, snapshot: Snapshot) -> Tally {
-        let Snapshot { news, preview, modules } = snapshot;
+        let Snapshot { news, preview, modules, residency } = snapshot;
         if let Some(half_life) = self.profiles.settings.half_life {
             aging::fade(&mut self.totals, &news, half_life);
         }
@@ -79,6 +80,7 @@ impl Publisher {
         self.totals.add(&news, 1.0);
         drop(news);
         self.profiles.note(modules);
+        self.profiles.details.absorb(residency);
         let with_files: BTreeSet<_> = self.claims.values().map(|claim| &claim.build).collect();
         self.bounds.enforce(&mut self.totals, |id| with_files.contains(id));
         let in_stacks: BTreeSet<_> = self.totals.trees.values().flat_map(|tree| tree.binaries()).collect();
@@ -202,6 +204,10 @@ impl Publisher {
         let written = |name: &str| draft.metadata(name)?.modified().ok();
         let metrics = metrics::render(self.folder.path(), summary, &activity, written);
         draft.add(metrics::FILE, metrics.as_bytes())?;
+        let detail = serde_json::to_vec(&self.profiles.details.detail)?;
+        if !draft.is_published(detail::FILE, &detail) {
+            draft.add(detail::FILE, &detail)?;
+        }
         draft.add(summary::FILE, (serde_json::to_string_pretty(summary)? + "\n").as_bytes())
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::counts::Method;
+use crate::detail::text::Sizes;
 use crate::export::Compiler;
 use crate::format::Format;
 use crate::profile::branches::Dropped;
@@ -51,7 +52,10 @@ pub struct BinarySummary {
     pub event: String,
     pub method: Method,
     pub verdict: Verdict,
+    pub settled_percent: f64,
     pub advice: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub residency: Option<Sizes>,
     pub compiler: Option<Compiler>,
     pub branch_records: Dropped,
     pub files: Vec<String>,

@@ -2,6 +2,7 @@
 
 pub mod host;
 pub mod hugepage;
+pub mod residency;
 pub mod resolve;
 pub mod space;
 pub mod store;

@@ -115,6 +115,8 @@ impl Recorder<'_> {
         let started = Instant::now();
         let interval = if self.traces.is_some() { SWEEP_INTERVAL_TRACING } else { SWEEP_INTERVAL };
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
+            // Early sweeps come sooner, so that a short command is still there when its residency is read.
+            let interval = (started.elapsed() / 4).clamp(SLACK / 2, interval);
             self.feed.wait(self.sampler.rings().chain(self.watched.handles()), interval);
             let request = self.feed.request();
             // Read before the sweep, so that an idle ring cannot hold up the others.

@@ -110,6 +110,16 @@ impl Scratch {
         self.try_summary().expect("there is no summary.json")
     }
 
+    pub fn detail(&self) -> Value {
+        serde_json::from_slice(&std::fs::read(self.out("report.json")).unwrap()).unwrap()
+    }
+
+    /// What `afdo-live report` prints of the output folder.
+    pub fn report(&self, options: &str) -> String {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
+        run(command.current_dir(&self.0).args(["report", "out"]).args(options.split_whitespace()))
+    }
+
     /// The summary's most sampled entry for the binaries called `name`.
     #[track_caller]
     pub fn binary(&self, name: &str) -> Value {
