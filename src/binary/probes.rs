@@ -149,7 +149,9 @@ impl Probes {
         for node in &record.nodes {
             let (name, checksum) =
                 descriptions.get(&node.guid).context("a function has no description")?.clone();
-            let caller = node.caller.map(|(parent, index)| (first + parent, index));
+            // Merged calls lose their probe and have index 0, where no compiler would look for the callee.
+            let caller =
+                node.caller.filter(|&(_, index)| index != 0).map(|(parent, index)| (first + parent, index));
             self.scopes.push(Scope { name, checksum, caller, marks: Vec::new() });
         }
         let base = if record.absolute { 0 } else { symbol.start.0 };

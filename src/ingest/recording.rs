@@ -102,7 +102,7 @@ impl Recording {
                 Some(place)
             };
             let weight = weight_of(sample, event);
-            stacks.add_with_branches(
+            stacks.add(
                 stack::Sample { event: index.into(), thread, weight, ip: sample.ip, stack },
                 sound_branches(sample, event).take_while(|_| by_context),
                 !event.traces,

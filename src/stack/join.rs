@@ -29,8 +29,9 @@ pub struct Moment {
     steady_since: u64,
 }
 
+/// A function in progress in one thread.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
+pub struct Key {
     thread: u64,
     function: u64,
     sp: u64,
@@ -185,27 +186,30 @@ impl Joiner {
     }
 
     /// Appends to `chain` the callers that it had at `moment`, as far as they are known, and reports each.
-    /// Only the last `matching_frames` frames of the chain need be present.
+    /// Only the last `matching_frames` frames of the chain need be present. Returns whether the answer
+    /// holds for any moment, until the next [`Self::prepare`].
     pub fn extend(
         &mut self,
         thread: u64,
         moment: Moment,
         chain: &mut Vec<Activation>,
         mut found: impl FnMut(Code, Mark),
-    ) {
+    ) -> bool {
         // Each sighting halves the chance that a second caller went unseen. The more chains stand or
         // fall with this one, the smaller that chance must be.
         let crowd = self.key(thread, chain).and_then(|key| self.crowds.get(&key)).copied().unwrap_or(0);
         let needed = (crowd / 4).checked_ilog2().unwrap_or(0) as f32;
-        let mut risk = 0.0;
+        let (mut risk, mut timeless) = (0.0, true);
         while chain.len() < MAX_DEPTH
             && let Some(key) = self.key(thread, chain)
             && let Some(&history) = self.histories.get(&key).filter(|history| history.blips.trials >= needed)
         {
             let mut caller = history.latest.caller;
+            let may_trust_spells = risk + history.blips.risk().min(history.steady_changes.risk()) <= MAX_RISK;
+            timeless &= !(history.site_changed && may_trust_spells);
             if !history.site_changed {
                 found(caller.site, Mark::Joined);
-            } else if risk + history.blips.risk().min(history.steady_changes.risk()) <= MAX_RISK
+            } else if may_trust_spells
                 && let Some(spell) = self.spell_at(key, &history, moment)
                 && risk + history.risk(spell, moment) <= MAX_RISK
             {
@@ -219,10 +223,11 @@ impl Joiner {
             }
             chain.push(caller);
         }
+        timeless
     }
 
     /// The key of the outermost frame of `chain`.
-    fn key(&self, thread: u64, chain: &[Activation]) -> Option<Key> {
+    pub fn key(&self, thread: u64, chain: &[Activation]) -> Option<Key> {
         let (outermost, callees) = chain[chain.len().checked_sub(self.matching_frames)?..].split_last()?;
         let callees = callees
             .iter()

@@ -12,18 +12,22 @@ mod unwind;
 
 use std::collections::VecDeque;
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use self::binaries::{Binaries, Code};
 pub use self::context::ContextRuns;
 use self::context::{Contexts, Step};
-use self::join::{Joiner, Moment};
-use self::tree::{CallTree, Mark};
+use self::join::{Joiner, Key, Moment};
+use self::tree::{CallTree, Mark, Position};
 pub use self::unwind::StackCopy;
 use self::unwind::{Activation, MAX_DEPTH, Unwinder};
 use crate::address::{Branch, RuntimeAddress};
 use crate::binary::Place;
 use crate::counts::Weight;
+
+/// The outermost frames among which `main` is looked for.
+const NEAR_ENTRY: usize = 3;
 
 /// How chains are joined.
 #[derive(Clone, Debug)]
@@ -103,6 +107,15 @@ struct Credit {
     in_tree: bool,
 }
 
+/// The joined part of a stack.
+#[derive(Clone, Copy)]
+struct Callers {
+    /// Where it ends in the event's tree.
+    end: Position,
+    frames: usize,
+    complete: bool,
+}
+
 /// A truncated chain. Its frames and branches are next in line in the other queues of [`Stacks`].
 struct Waiting {
     credit: Credit,
@@ -124,6 +137,8 @@ pub struct Stacks {
     /// The outermost frames of each waiting chain, which must match.
     waiting_ends: VecDeque<Activation>,
     waiting_steps: VecDeque<Step>,
+    /// While waiting chains are joined: what was joined to each outermost frame, by event.
+    shared: HashMap<Option<(usize, Key)>, Callers>,
     /// By event. The caller bounds these, by taking them when [`Self::entries`] is too high.
     trees: Vec<CallTree>,
     contexts: Contexts,
@@ -147,6 +162,7 @@ impl Stacks {
             waiting_sites: VecDeque::new(),
             waiting_ends: VecDeque::new(),
             waiting_steps: VecDeque::new(),
+            shared: HashMap::default(),
             trees: Vec::new(),
             contexts: Contexts::default(),
             statistics: Statistics::default(),
@@ -157,13 +173,10 @@ impl Stacks {
     }
 
     /// Takes in one sample, in time order. `locate` resolves addresses as its process had them then.
-    pub fn add(&mut self, sample: Sample, locate: &mut impl FnMut(RuntimeAddress) -> Option<Place>) {
-        self.add_with_branches(sample, std::iter::empty(), true, locate);
-    }
-
-    /// Like [`Self::add`], and counts by context the `branches` that led up to the stack, newest first.
-    /// Without `in_tree` that is all: the end of a software trace is no measure of where time goes.
-    pub fn add_with_branches(
+    ///
+    /// Any `branches`, which led up to the stack and come newest first, are counted by context. Without
+    /// `in_tree` that is all: the end of a software trace is no measure of where time goes.
+    pub fn add(
         &mut self,
         sample: Sample,
         branches: impl Iterator<Item = Branch>,
@@ -200,7 +213,9 @@ impl Stacks {
             self.frames.push((self.binaries.code(place), Mark::Seen));
         }
         self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, is_ready);
-        self.count(credit, Statistics { complete: is_ready.into(), ..Statistics::default() });
+        if in_tree {
+            self.count(credit, Callers { end: Position::ROOT, frames: 0, complete: is_ready });
+        }
     }
 
     /// The entries of the trees and the contexts that wait to be taken.
@@ -258,60 +273,75 @@ impl Stacks {
             self.chain.extend(self.waiting_ends.drain(..self.settings.matching_frames));
             self.steps.clear();
             self.steps.extend(self.waiting_steps.drain(..steps));
-            self.joiner.extend(thread, moment, &mut self.chain, |site, mark| self.frames.push((site, mark)));
-            self.finish(credit, depth);
+            // Deep stacks share their long outer part, which is then found and entered into the tree once.
+            let key = self.joiner.key(thread, &self.chain).map(|key| (credit.event, key));
+            if let Some(&callers) = self.shared.get(&key).filter(|_| steps == 0 && credit.in_tree) {
+                self.count(credit, callers);
+                continue;
+            }
+            let timeless = self
+                .joiner
+                .extend(thread, moment, &mut self.chain, |site, mark| self.frames.push((site, mark)));
+            if let Some(callers) =
+                self.finish(credit, depth).filter(|callers| timeless && callers.frames >= NEAR_ENTRY)
+            {
+                self.shared.insert(key, callers);
+            }
         }
+        self.shared.clear();
         self.joiner.forget_before(self.waiting.front().map(|waiting| waiting.moment));
     }
 
     /// Counts the sample in hand, of whose frames the first `seen` were unwound and the rest joined.
-    fn finish(&mut self, credit: Credit, seen: usize) {
+    fn finish(&mut self, credit: Credit, seen: usize) -> Option<Callers> {
         self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, false);
-        let added = self.frames.len() - seen;
+        if !credit.in_tree {
+            return None;
+        }
         let complete =
             self.chain.last().is_some_and(|last| last.sp == Activation::ENTRY) || self.ends_in_main();
-        let joined = complete && added > 0;
-        let (partly_joined, joined_frames) = ((added > 0 && !complete).into(), added as u64);
-        self.count(
-            credit,
-            Statistics {
-                total: 0,
-                complete: complete.into(),
-                joined: joined.into(),
-                partly_joined,
-                joined_frames,
-            },
-        );
-        if added > 0 && self.settings.keep_originals && credit.in_tree {
-            self.frames.truncate(seen);
-            self.frames.push((Code::UNKNOWN, Mark::Unjoined));
-            self.insert(credit);
-        }
+        let frames = self.frames.len() - seen;
+        let callers = Callers { end: self.descend(credit.event, Position::ROOT, seen), frames, complete };
+        self.frames.truncate(seen);
+        self.count(credit, callers);
+        Some(callers)
     }
 
     /// Whether the sample in hand reaches `main`, which will do as a thread's entry: its frame is
     /// often larger than any copy, so that no sample sees the few frames of the C library above it.
     fn ends_in_main(&mut self) -> bool {
-        let mut outermost = self.frames.iter().rev().take(3);
+        let mut outermost = self.frames.iter().rev().take(NEAR_ENTRY);
         outermost
             .any(|&(site, _)| self.binaries.tables(site).is_some_and(|tables| tables.is_main(site.offset)))
     }
 
-    fn count(&mut self, credit: Credit, outcome: Statistics) {
-        if credit.in_tree {
-            self.statistics.add(&Statistics { total: 1, ..outcome });
-            self.insert(credit);
+    /// Adds the sample in hand to its tree, below `callers`.
+    fn count(&mut self, Credit { event, weight, .. }: Credit, callers: Callers) {
+        let (complete, extended) = (callers.complete, callers.frames > 0);
+        self.statistics.add(&Statistics {
+            total: 1,
+            complete: complete.into(),
+            joined: (extended && complete).into(),
+            partly_joined: (extended && !complete).into(),
+            joined_frames: callers.frames as u64,
+        });
+        let end = self.descend(event, callers.end, 0);
+        self.trees[event].weigh(end, weight);
+        if extended && self.settings.keep_originals {
+            self.frames.push((Code::UNKNOWN, Mark::Unjoined));
+            let end = self.descend(event, Position::ROOT, 0);
+            self.trees[event].weigh(end, weight);
         }
     }
 
-    /// Adds the sample in hand to its tree.
-    fn insert(&mut self, Credit { event, weight, .. }: Credit) {
+    /// Follows the frames in hand from `start` in the tree of `event`, down to the one at index `innermost`.
+    fn descend(&mut self, event: usize, start: Position, innermost: usize) -> Position {
         if self.trees.len() <= event {
             self.trees.resize_with(event + 1, CallTree::default);
         }
         // Frames in no module say nothing but that there is a gap.
         let gap = |frame: &(Code, Mark)| *frame == (Code::UNKNOWN, Mark::Seen);
-        let distinct = self.frames.chunk_by(|a, b| gap(a) && gap(b)).rev().map(|run| run[0]);
-        self.trees[event].insert(distinct.map(|(site, mark)| self.binaries.frame(site, mark)), weight);
+        let distinct = self.frames[innermost..].chunk_by(|a, b| gap(a) && gap(b)).rev().map(|run| run[0]);
+        self.trees[event].descend(start, distinct.map(|(site, mark)| self.binaries.frame(site, mark)))
     }
 }

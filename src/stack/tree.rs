@@ -46,6 +46,15 @@ struct Edge {
 /// No parent, or no binary.
 const NONE: u32 = u32::MAX;
 
+/// A frame of one tree, which holds until that is pruned.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Position(u32);
+
+impl Position {
+    /// Above all frames.
+    pub const ROOT: Self = Self(NONE);
+}
+
 /// Weights by stack.
 #[derive(Clone, Debug, Default)]
 pub struct CallTree {
@@ -59,9 +68,23 @@ pub struct CallTree {
 impl CallTree {
     /// Adds one stack, outermost frame first.
     pub fn insert<'a>(&mut self, stack: impl IntoIterator<Item = Frame<'a>>, weight: Weight) {
+        let end = self.descend(Position::ROOT, stack);
+        self.weigh(end, weight);
+    }
+
+    /// The end of `frames`, outermost first, when they are called from `start`.
+    pub(super) fn descend<'a>(
+        &mut self,
+        start: Position,
+        frames: impl IntoIterator<Item = Frame<'a>>,
+    ) -> Position {
         let mut recent = NONE;
-        let last = stack.into_iter().fold(NONE, |parent, frame| self.child(parent, frame, &mut recent));
-        if let Some((_, sum)) = self.nodes.get_mut(last as usize) {
+        Position(frames.into_iter().fold(start.0, |parent, frame| self.child(parent, frame, &mut recent)))
+    }
+
+    /// Adds `weight` to the stack that ends at `end`.
+    pub(super) fn weigh(&mut self, end: Position, weight: Weight) {
+        if let Some((_, sum)) = self.nodes.get_mut(end.0 as usize) {
             *sum += weight;
         }
     }
@@ -174,6 +197,11 @@ impl CallTree {
             (*recent, offset)
         });
         let edge = Edge { parent, binary, offset, mark: frame.mark };
+        // A stack's new frames are made in a row, so a first callee follows its caller.
+        let next = parent.wrapping_add(1);
+        if self.nodes.get(next as usize).is_some_and(|(first, _)| *first == edge) {
+            return next;
+        }
         *self.node_numbers.entry(edge).or_insert_with(|| {
             self.nodes.push((edge, Weight::default()));
             self.nodes.len() as u32 - 1
