@@ -1,7 +1,7 @@
 //! What samples say about how often a block ran.
 //!
 //! A count here is in samples: a block with a count of 1 is expected to gather as many samples as its
-//! instructions cost. The constants were fitted with `scripts/yardstick`, and none of them is delicate.
+//! instructions cost. The constants were fitted to exact counts of C and C++ programs, on AMD Zen 5.
 
 use std::ops::AddAssign;
 
