@@ -50,6 +50,7 @@ pub enum Refusal {
     #[error("it is a sanitizer build, whose leak check needs ptrace for itself")]
     Sanitizer,
     #[error("it runs 32-bit code")]
+    #[serde(rename = "not_64_bit")]
     Not64Bit,
     #[error("it handles or blocks both SIGURG and SIGWINCH, so it would see the signal that pauses it")]
     NoQuietSignal,

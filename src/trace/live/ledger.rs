@@ -35,16 +35,9 @@ impl Ledger {
         totals.run += run;
     }
 
-    /// Counts a refusal, and explains the first of each kind.
     pub fn refuse(&self, pid: Pid, refusal: Refusal) {
-        let mut totals = self.totals();
-        let count = totals.statistics.left_to_samples.entry(refusal).or_default();
-        *count += 1;
-        let first = *count == 1;
-        drop(totals);
-        if first {
-            log::warn!("using timer samples instead of traces in process {}: {refusal}", pid.0);
-        }
+        log::debug!("no traces for now in process {}: {refusal}", pid.0);
+        *self.totals().statistics.left_to_samples.entry(refusal).or_default() += 1;
     }
 
     pub fn statistics(&self) -> Statistics {

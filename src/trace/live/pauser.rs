@@ -31,7 +31,9 @@ const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
 /// The length of a trace, in the interpreter's units. It sets the length of a pause.
-const TRACE_LENGTH: u32 = 10_000;
+const TRACE_LENGTH: u32 = 9000;
+/// What a CPU takes over a trace of that length. It keeps weights in the scale of nanoseconds.
+const TYPICAL_CYCLES: f64 = 3000.0;
 /// The CPU time from opening a window to the pause.
 const PERIOD: Duration = Duration::from_micros(100);
 /// The same for a first window that listens for ignored signals before a pause could divert one.
@@ -187,7 +189,7 @@ impl Pauser {
         let next = thread.look(interval);
         let share = interval / FULL_RATE_THREADS;
         let gap = if matches!(next, Next::Pause { .. }) { share.max(self.mean_cost * 2) } else { share / 8 };
-        self.next_look = Instant::now() + gap.clamp(PERIOD, WINDOW_LIFE);
+        self.next_look = Instant::now() + gap.clamp(PERIOD * 2, WINDOW_LIFE);
         match next {
             Next::Pause { signal, clock } => self.open(tid, signal, clock),
             Next::LookIn(delay) => self.schedule(tid, delay),
@@ -227,7 +229,7 @@ impl Pauser {
             *expiry = now + WINDOW_LIFE;
             let used = window.used();
             let expired =
-                used > WINDOW_LIFE / 2 || !window.task.status().is_some_and(|status| status.runnable);
+                used > WINDOW_LIFE / 2 || !window.task.status().is_some_and(|status| status.runnable && status.traced);
             if expired {
                 self.mean_cost += interrupts_cost(used, window.period) / 32;
             }
@@ -278,7 +280,9 @@ impl Pauser {
         let cost = pause + interrupts_cost(used, period) + RESUME_COST;
         self.mean_cost = (self.mean_cost * 31 + cost) / 32;
         let interval = self.mean_cost.div_f64(self.settings.budget);
-        let run = thread.account(times.run, interval);
+        thread.charge(times.run, interval);
+// After a stop for any other reason, the next trace stands for this time too.
+let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::ZERO };
         self.ledger.pause(pause, cost, run);
         if let Some(traced) = traced {
             // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
@@ -314,7 +318,7 @@ impl Pauser {
     }
 
     fn deliver(&mut self, task: Task, time: u64, run: Duration, traced: Traced) {
-        let confirmed = self.interpreter.confirm();
+        let (confirmed, cycles) = (self.interpreter.confirm(), self.interpreter.estimate_cycles());
         let branches = if confirmed { self.interpreter.branches() } else { &[] };
         {
             let statistics = &mut self.ledger.totals().statistics;
@@ -327,13 +331,13 @@ impl Pauser {
         if branches.is_empty() {
             return;
         }
-        // A short trace stands for as much time as a full one, so each of its branches weighs more.
-        let shortfall = f64::from(TRACE_LENGTH) / f64::from(traced.outcome.cost.max(TRACE_LENGTH / 8));
+        // In the time that a trace stands for, the thread runs code like it the more often the quicker it is.
+let repeats = TYPICAL_CYCLES / f64::from(cycles).max(TYPICAL_CYCLES / 6.0);
         (self.sink)(&Trace {
             pid: task.pid,
             tid: task.tid,
             time,
-            weight: (run.mul_f64(shortfall).as_nanos() as u64).max(1),
+            weight: (run.mul_f64(repeats).as_nanos() as u64).max(1),
             start: traced.start,
             end: RuntimeAddress(self.interpreter.registers().ip()),
             branches,

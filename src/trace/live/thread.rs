@@ -173,10 +173,14 @@ impl Thread {
         (self.run, self.blocked, self.looks, self.mask_seen) = (None, 0, 0, false);
     }
 
-    /// Charges a pause at CPU time `run`, and returns the CPU time since the one before.
-    pub fn account(&mut self, run: Duration, interval: Duration) -> Duration {
+    /// Charges it for a pause at CPU time `run`.
+    pub fn charge(&mut self, run: Duration, interval: Duration) {
         self.pauses += 1;
         self.earned_at = (self.earned_at + interval).max(run);
+    }
+
+    /// Takes the CPU time up to `run` that no trace stands for yet.
+    pub fn account(&mut self, run: Duration) -> Duration {
         run.saturating_sub(std::mem::replace(&mut self.accounted, run))
     }
 }

@@ -7,7 +7,7 @@ use super::decode::{Location, Op, Operand};
 use super::integer::shift_count;
 use super::memory::PAGE;
 use super::registers::{FLOAT_STATUS, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
-use super::{Machine, ones, signed, timing};
+use super::{Machine, ones, signed};
 use crate::trace::End;
 
 impl Machine {
@@ -275,7 +275,7 @@ impl Machine {
             *self.registers.slot_mut(RCX) = 0;
         }
         self.string_bytes += length;
-        self.cost += (length / timing::STRING_BYTES) as u32;
+        
         Ok(())
     }
 }

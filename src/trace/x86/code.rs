@@ -8,15 +8,13 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, InstructionInf
 
 use super::decode::{Detail, Op, decode};
 use super::memory::{Memory, PAGE, page_of, read_target};
-use super::timing;
+
 use crate::address::Tid;
 use crate::trace::End;
 
 const MAX_INSTRUCTION: usize = 15;
 const MAX_BLOCK: usize = 64;
-/// A cache that passes either bound starts afresh. Together they come to about 20 MiB.
-const MAX_OPS: usize = 100_000;
-const MAX_PAGES: usize = 1024;
+
 /// The start of a block that has been dropped. No code lies there.
 const DROPPED: u64 = u64::MAX;
 
@@ -27,13 +25,18 @@ pub(super) struct Block {
     /// The address of the last instruction, and the one after it.
     pub last: u64,
     pub end: u64,
-    pub first_op: u32,
-    pub length: u16,
-    pub cost: u16,
+    first_op: u32, length: u16,
+    
     /// The blocks that followed last time, when the branch was not taken and when it was.
     successors: [u32; 2],
     /// The last trace that ran this block.
     trace: u64,
+}
+
+impl Block {
+    pub fn ops(&self) -> std::ops::Range<usize> {
+        self.first_op as usize..self.first_op as usize + usize::from(self.length)
+    }
 }
 
 struct Page {
@@ -69,16 +72,19 @@ impl Code {
 
     /// Prepares for a trace. Growing a table moves it, which must not happen during a pause.
     pub fn make_room(&mut self, ops: usize) {
-        if self.ops.len() > MAX_OPS || self.pages.len() > MAX_PAGES {
-            *self = Self::new();
-        }
+        
         self.ops.reserve(ops);
         self.details.reserve(ops);
         self.blocks.reserve(ops / 2);
         self.by_start.reserve(ops / 2);
     }
 
-    pub fn begin_trace(&mut self) {
+    /// Roughly the memory that it takes.
+pub fn bytes(&self) -> usize {
+    self.ops.len() * (size_of::<Op>() + size_of::<Detail>()) + self.blocks.len() * size_of::<Block>() * 2 + self.pages.len() * PAGE
+}
+
+pub fn begin_trace(&mut self) {
         self.trace += 1;
         self.pages_run.clear();
     }
@@ -111,7 +117,7 @@ impl Code {
             return Ok(id);
         }
         let first_op = self.ops.len();
-        let (mut last, mut end, mut cost) = (start, start, 0);
+        let (mut last, mut end) = (start, start);
         while self.ops.len() - first_op < MAX_BLOCK && page_of(end) == page_of(start) {
             let instruction = match self.instruction_at(tid, end) {
                 Ok(instruction) => instruction,
@@ -121,7 +127,7 @@ impl Code {
             let (op, detail) = decode(instruction, &mut self.factory);
             self.ops.push(op);
             self.details.push(detail);
-            cost += timing::cost_of(&instruction);
+            
             (last, end) = (end, instruction.next_ip());
             if instruction.flow_control() != FlowControl::Next {
                 break;
@@ -129,7 +135,7 @@ impl Code {
         }
         let id = self.blocks.len() as u32;
         let (first_op, length) = (first_op as u32, (self.ops.len() - first_op) as u16);
-        self.blocks.push(Block { start, last, end, first_op, length, cost, successors: [id; 2], trace: 0 });
+        self.blocks.push(Block { start, last, end, first_op, length, successors: [id; 2], trace: 0 });
         self.by_start.insert(start, id);
         for page in page_of(start)..=page_of(end - 1) {
             self.page(tid, page)?.blocks.push(id);

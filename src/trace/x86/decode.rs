@@ -2,11 +2,12 @@
 //! which registers and flags must be known beforehand and are known afterwards.
 
 use iced_x86::{
-    Code, ConditionCode, Instruction, InstructionInfoFactory, InstructionInfoOptions, Mnemonic, OpAccess,
+    Code, ConditionCode, Instruction, FlowControl, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess,
     OpKind, Register,
 };
 
 use super::registers::{FS, GS, Places, ZERO, flag_places, place};
+use super::timing;
 use super::vector::VectorOp;
 
 /// The common integer instructions have a kind each, so that running one takes a single jump.
@@ -92,6 +93,7 @@ pub(super) struct Op {
 pub(super) struct Detail {
     pub instruction: Instruction,
     pub vector: Option<VectorOp>,
+pub timing: timing::Shape,
 }
 
 pub(super) fn decode(instruction: Instruction, factory: &mut InstructionInfoFactory) -> (Op, Detail) {
@@ -115,8 +117,8 @@ pub(super) fn decode(instruction: Instruction, factory: &mut InstructionInfoFact
         operands: Default::default(),
     };
 
-    let mut wide_reads = 0;
-    for used in factory.info_options(&instruction, InstructionInfoOptions::NO_MEMORY_USAGE).used_registers() {
+    let (info, mut wide_reads) = (factory.info(&instruction), 0);
+for used in info.used_registers() {
         let register = used.register();
         match used.access() {
             OpAccess::Write if register.is_gpr() && register.size() < 4 => {}
@@ -180,7 +182,50 @@ pub(super) fn decode(instruction: Instruction, factory: &mut InstructionInfoFact
         op.kind = if vector.is_some() { Kind::Vector } else { op.kind };
     }
     correct_effects(&mut op, &instruction);
-    (op, Detail { instruction, vector })
+    (op, Detail { instruction, vector, timing: timing_shape(&op, &instruction, info) }) }
+
+pub(super) fn is_write(access: OpAccess) -> bool {
+    !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+}
+
+fn timing_shape(op: &Op, instruction: &Instruction, info: &InstructionInfo) -> timing::Shape {
+    use Mnemonic::*;
+    // The CPU follows the stack pointer ahead of time, and renames the flags together.
+    fn numbers<const COUNT: usize>(places: Places) -> [u8; COUNT] {
+        let flags = if places & flag_places(u32::MAX) == 0 { 0 } else { flag_places(1) };
+        let mut rest = places & !flag_places(u32::MAX) & !place(Register::RSP) | flags;
+        std::array::from_fn(|_| {
+            let lowest = rest & rest.wrapping_neg();
+            rest ^= lowest;
+            lowest.checked_ilog2().map_or(0, |bit| bit as u8 + 1)
+        })
+    }
+    let written = info.used_registers().iter().filter(|used| is_write(used.access()));
+    let outputs = written.fold(flag_places(instruction.rflags_modified()), |all, used| all | place(used.register()));
+    let accesses = || info.used_memory().iter().map(|used| used.access()).filter(|&access| access != OpAccess::NoMemAccess);
+    let (loads, stores) = (accesses().any(|access| access != OpAccess::Write), accesses().any(is_write));
+    let address = if loads || stores { place(instruction.memory_base()) | place(instruction.memory_index()) } else { 0 };
+    let latency = match (op.kind, instruction.mnemonic()) {
+        _ if instruction.has_lock_prefix() => 15,
+        _ if instruction.is_string_instruction() => 30,
+        (_, Div | Idiv | Divsd | Divss | Vdivsd | Vdivss | Sqrtsd | Sqrtss | Vsqrtsd | Vsqrtss) => 14,
+        (_, Imul | Mul | Mulx | Crc32) | (Kind::Unmodelled, _) => 3,
+        (Kind::Move | Kind::Nop | Kind::Push | Kind::Pop, _) => 0,
+        (Kind::Vector, _) => 2,
+        _ => 1,
+    };
+    timing::Shape {
+        address_inputs: numbers(address),
+        inputs: numbers(op.reads & !address),
+        outputs: numbers(outputs),
+        latency,
+        loads,
+        stores,
+        predicted: matches!(
+            instruction.flow_control(),
+            FlowControl::ConditionalBranch | FlowControl::IndirectBranch | FlowControl::IndirectCall
+        ),
+    }
 }
 
 /// Where iced's summary of an instruction's effects does not hold for every input.

@@ -26,10 +26,17 @@ pub use self::registers::Registers;
 use super::{End, MAX_BRANCHES, Stack};
 use crate::address::{Branch, RuntimeAddress, Tid};
 
-/// The instructions that one trace may decode, at about 0.2 µs each.
-const MAX_DECODED: usize = 1500;
-/// The address spaces whose decoded code is kept.
-const MAX_SPACES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+/// The work of copying a page and of decoding an instruction, where running one is 1.
+const PAGE_WORK: usize = 100;
+const DECODE_WORK: usize = 10;
+/// The work by which a trace may run over its length in search of a taken branch.
+const MAX_STRAIGHT_WORK: usize = 2000;
+/// More instructions than one trace decodes.
+const DECODE_ROOM: usize = 2000;
+const STRING_BYTES_PER_CYCLE: u64 = 16;
+/// The address spaces whose decoded code is kept, and the memory for them all.
+const MAX_SPACES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+const MAX_CODE_BYTES: usize = 32 << 20;
 
 /// A mask of `size` bytes, from one to eight.
 #[inline(always)]
@@ -51,7 +58,6 @@ struct Machine {
     memory: Memory,
     /// Where the block's last instruction goes, if it takes a branch.
     jump: Option<u64>,
-    cost: u32,
     string_bytes: u64,
     factory: InstructionInfoFactory,
 }
@@ -61,18 +67,26 @@ struct Machine {
 pub struct Outcome {
     /// The instructions that it ran.
     pub instructions: u32,
-    /// The time that the CPU is estimated to take over them, in units of one simple instruction.
-    pub cost: u32,
+    
     /// Why it ended short of the length asked for, if it did.
     pub early_end: Option<End>,
+}
+
+/// The way that a trace went.
+#[derive(Default)]
+struct Path {
+    branches: Vec<Branch>,
+    /// Each block that ran to its end, and whether it took its branch.
+    blocks: Vec<(u32, bool)>,
+    /// For each instruction, the latest address accessed.
+    addresses: Vec<u64>,
 }
 
 /// Traces one thread at a time, and keeps decoded code between traces.
 pub struct Interpreter {
     machine: Machine,
     /// The most recently used is that of the last trace.
-    spaces: LruCache<u64, Code>,
-    branches: Vec<Branch>,
+    spaces: LruCache<u64, Code>, path: Path, core: timing::Core,
 }
 
 impl Default for Interpreter {
@@ -81,22 +95,23 @@ impl Default for Interpreter {
             registers: Registers::blank(),
             memory: Memory::new(),
             jump: None,
-            cost: 0,
+            
             string_bytes: 0,
             factory: InstructionInfoFactory::new(),
         };
-        Self { machine, spaces: LruCache::new(MAX_SPACES), branches: Vec::with_capacity(MAX_BRANCHES) }
+        Self { machine, spaces: LruCache::new(MAX_SPACES), path: Path::default(), core: timing::Core::new() }
     }
 }
 
 impl Interpreter {
     /// Does the allocation that the next trace in `space` could need, so that its pause is shorter.
     pub fn prepare(&mut self, space: u64) {
-        self.spaces.get_or_insert_mut(space, Code::new).make_room(MAX_DECODED * 2);
+while self.spaces.iter().map(|(_, code)| code.bytes()).sum::<usize>() > MAX_CODE_BYTES { self.spaces.pop_lru(); }
+        self.spaces.get_or_insert_mut(space, Code::new).make_room(DECODE_ROOM);
     }
 
     /// Follows the stopped thread `tid` from `registers`, up to the first taken branch at which the
-    /// cost has reached `length`.
+    /// work of tracing has reached `length`, counted in instructions.
     ///
     /// Threads that give the same `space` share decoded code. The result counts only once
     /// [`Self::confirm`] has agreed.
@@ -104,13 +119,27 @@ impl Interpreter {
         let (machine, code) = (&mut self.machine, self.spaces.get_or_insert_mut(space, Code::new));
         machine.registers.clone_from(registers);
         machine.memory.reset(tid);
-        (machine.cost, machine.string_bytes) = (0, 0);
+        machine.string_bytes = 0;
         code.begin_trace();
-        self.branches.clear();
-        let mut instructions = 0;
-        let early_end = machine.run(code, length, &mut self.branches, &mut instructions).err();
-        Outcome { instructions, cost: machine.total_cost(), early_end }
+        let path = &mut self.path;
+path.branches.clear(); path.blocks.clear(); path.addresses.clear();
+let early_end = machine.run(code, length, path).err();
+Outcome { instructions: path.addresses.len() as u32, early_end } }
+
+/// The cycles that the CPU is estimated to take over the last trace. Ask once for each trace.
+pub fn estimate_cycles(&mut self) -> u32 {
+    let Some((_, code)) = self.spaces.iter().next() else { return 0 };
+    let (mut pipeline, mut addresses) = (self.core.begin(), self.path.addresses.iter());
+    let mut targets = self.path.branches.iter().map(|branch| branch.to.0);
+    for &(id, taken) in &self.path.blocks {
+        let block = &code.blocks[id as usize];
+        let details = &code.details[block.ops()];
+        details.iter().zip(&mut addresses).for_each(|(detail, &address)| pipeline.issue(&detail.timing, address));
+        let next = if taken { targets.next() } else { None };
+        pipeline.go_on(&details[details.len() - 1].timing, block.last, next.unwrap_or(block.end), taken);
     }
+    pipeline.cycles() + (self.machine.string_bytes / STRING_BYTES_PER_CYCLE) as u32
+}
 
     /// Whether the last trace ran the code that the process really holds. The thread may be running again.
     pub fn confirm(&mut self) -> bool {
@@ -119,7 +148,7 @@ impl Interpreter {
 
     /// The taken branches of the last trace, oldest first.
     pub fn branches(&self) -> &[Branch] {
-        &self.branches
+        &self.path.branches
     }
 
     /// The registers at the end of the last trace.
@@ -142,53 +171,39 @@ impl Interpreter {
 }
 
 impl Machine {
-    fn total_cost(&self) -> u32 {
-        self.cost + self.memory.pages_copied() as u32 * timing::PAGE_TOUCHED
-    }
-
-    fn run(
-        &mut self,
-        code: &mut Code,
-        length: u32,
-        branches: &mut Vec<Branch>,
-        done: &mut u32,
-    ) -> Result<(), End> {
-        let decode_limit = code.ops.len() + MAX_DECODED;
+    fn run(&mut self, code: &mut Code, length: u32, path: &mut Path) -> Result<(), End> {
+        let already_decoded = code.ops.len();
         let mut after = None;
         loop {
             let id = code.block_at(self.memory.tid(), self.registers.ip, after)?;
             let block = code.blocks[id as usize];
-            let range = block.first_op as usize..block.first_op as usize + usize::from(block.length);
             (self.registers.ip, self.jump) = (block.end, None);
-            for (index, (op, detail)) in code.ops[range.clone()].iter().zip(&code.details[range]).enumerate()
-            {
+            for (op, detail) in code.ops[block.ops()].iter().zip(&code.details[block.ops()]) {
                 let known = op.reads & self.registers.unknown == 0;
-                let result = match if known { self.execute(op, detail) } else { Err(End::UnknownValue) } {
-                    Ok(()) => {
-                        self.registers.unknown = self.registers.unknown & !op.defines | op.undefines;
-                        continue;
+                match if known { self.execute(op, detail) } else { Err(End::UnknownValue) } {
+                    Ok(()) => self.registers.unknown = self.registers.unknown & !op.defines | op.undefines,
+                    Err(end) => {
+                        let stepped = match end {
+                            End::UnknownValue => self.step_over(op, &detail.instruction),
+                            end => Err(end),
+                        };
+                        stepped.inspect_err(|_| self.registers.ip = detail.instruction.ip())?;
                     }
-                    Err(End::UnknownValue) => self.step_over(op, &detail.instruction),
-                    Err(end) => Err(end),
-                };
-                if result.is_err() {
-                    self.registers.ip = detail.instruction.ip();
-                    *done += index as u32;
-                    return result;
                 }
+                path.addresses.push(self.memory.last_address);
             }
-            *done += u32::from(block.length);
-            self.cost += u32::from(block.cost);
             after = Some((id, self.jump.is_some()));
+            path.blocks.extend(after);
+            let work = path.addresses.len()
+                + self.memory.pages_copied() * PAGE_WORK
+                + (code.ops.len() - already_decoded) * DECODE_WORK;
             if let Some(target) = self.jump {
                 self.registers.ip = target;
-                self.cost += timing::TAKEN_BRANCH;
-                branches.push(Branch { from: RuntimeAddress(block.last), to: RuntimeAddress(target) });
-                if self.total_cost() >= length || branches.len() == MAX_BRANCHES {
+                path.branches.push(Branch { from: RuntimeAddress(block.last), to: RuntimeAddress(target) });
+                if work >= length as usize || path.branches.len() == MAX_BRANCHES {
                     return Ok(());
                 }
-            }
-            if code.ops.len() > decode_limit || *done / 2 > length {
+            } else if work > length as usize + MAX_STRAIGHT_WORK {
                 return Err(End::WorkLimit);
             }
         }

@@ -7,7 +7,7 @@ use iced_x86::{
 };
 
 use super::Machine;
-use super::decode::{Kind, Op};
+use super::decode::{Kind, Op, is_write};
 use super::registers::{FLOAT_CONTROL, FLOAT_STATUS, RSP, flag_places, place};
 use crate::trace::End;
 
@@ -17,10 +17,10 @@ impl Machine {
         if let Some(end) = barrier(op, instruction) {
             return Err(end);
         }
-        let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+        
         let info = self.factory.info(instruction);
         let (mut lost, mut lost_upper) = (flag_places(instruction.rflags_modified()), 0);
-        for used in info.used_registers().iter().filter(|used| writes(used.access())) {
+        for used in info.used_registers().iter().filter(|used| is_write(used.access())) {
             let register = used.register();
             if register.is_segment_register() {
                 return Err(End::UnsupportedInstruction);
@@ -35,7 +35,7 @@ impl Machine {
             let address = address.ok_or(End::UnknownAddress)?;
             match used.memory_size().size() {
                 0 => return Err(End::UnsupportedInstruction),
-                size if writes(used.access()) => self.memory.forget(address, size)?,
+                size if is_write(used.access()) => self.memory.forget(address, size)?,
                 // A load that faults sends the thread elsewhere.
                 _ => match self.memory.load(address, 1) {
                     Ok(_) | Err(End::UnknownValue) => {}

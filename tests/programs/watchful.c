@@ -1,0 +1,243 @@
+/* watchful MODE: keeps busy until SIGTERM while it watches for any sign of being traced.
+ * It prints "ready" once it is set up. It exits with 42 if all was well, and else says what it saw. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define EXPECT(condition) ((condition) ? (void)0 : fail(#condition))
+
+static volatile sig_atomic_t done;
+static char **arguments;
+
+static void fail(const char *condition) {
+    dprintf(2, "watchful %s: not so: %s (errno %d)\n", arguments[1], condition, errno);
+    _exit(1);
+}
+
+static void ready(void) { dprintf(1, "ready\n"); }
+static void finish(int signal) { done = 1; }
+static void unexpected(int signal) { fail("no signal comes that nobody sent"); }
+
+/* Runs for about this many microseconds, and checks its own registers and memory on the way. */
+static void compute(long microseconds) {
+    volatile unsigned long sum = 0;
+    unsigned long count = microseconds * 700;
+    for (unsigned long i = 0; i < count; i++) sum += i & 1 ? i : 0;
+    EXPECT(sum == (count / 2) * (count / 2));
+}
+
+static pthread_t start(void *(*work)(void *)) {
+    pthread_t thread;
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 1 << 16);
+    EXPECT(pthread_create(&thread, &small, work, NULL) == 0);
+    return thread;
+}
+
+static pid_t fork_helper(void) {
+    pid_t child = fork();
+    if (!child) prctl(PR_SET_PDEATHSIG, SIGKILL);
+    return child;
+}
+
+static void expect_status(pid_t child, int code) {
+    int status;
+    EXPECT(waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == code);
+}
+
+static void *spin(void *unused) {
+    while (!done) compute(1000);
+    return NULL;
+}
+
+static void *compute_and_wait(void *unused) {
+    struct epoll_event event;
+    for (int poll = epoll_create1(0); !done;) {
+        compute(rand() % 1000);
+        EXPECT(epoll_wait(poll, &event, 1, 1) == 0 || done);
+    }
+    return NULL;
+}
+
+static void waits(void) {
+    pthread_t other = start(compute_and_wait);
+    ready();
+    compute_and_wait(NULL);
+    pthread_join(other, NULL);
+}
+
+static void flood_with(int signal) {
+    pid_t parent = getpid();
+    if (!fork_helper())
+        for (;; usleep(300)) kill(parent, signal);
+}
+
+static void ignores_a_flood(void) {
+    flood_with(SIGWINCH);
+    ready();
+    compute_and_wait(NULL);
+}
+
+static void *only_wait(void *unused) {
+    struct epoll_event event;
+    for (int poll = epoll_create1(0); !done;) EXPECT(epoll_wait(poll, &event, 1, 100) == 0 || done);
+    return NULL;
+}
+
+static void ignores_a_flood_beside_a_sleeper(void) {
+    signal(SIGUSR1, SIG_IGN);
+    flood_with(SIGUSR1);
+    start(only_wait);
+    ready();
+    spin(NULL);
+}
+
+static volatile struct { int sent, received, stop; } *tally;
+
+static void count_in_order(int signal, siginfo_t *info, void *context) {
+    EXPECT(info->si_code == SI_QUEUE && info->si_value.sival_int == tally->received);
+    tally->received++;
+}
+
+static void counts_signals(void) {
+    tally = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    sigaction(SIGRTMIN, &(struct sigaction){.sa_sigaction = count_in_order, .sa_flags = SA_SIGINFO | SA_RESTART}, 0);
+    signal(SIGURG, unexpected), signal(SIGIO, unexpected), signal(SIGTRAP, unexpected);
+    pid_t parent = getpid(), sender = fork_helper();
+    if (!sender) {
+        for (; !tally->stop; usleep(200))
+            for (int burst = 3; burst-- && tally->sent - tally->received < 100; tally->sent++)
+                EXPECT(sigqueue(parent, SIGRTMIN, (union sigval){tally->sent}) == 0);
+        _exit(0);
+    }
+    ready();
+    spin(NULL);
+    tally->stop = 1;
+    expect_status(sender, 0);
+    EXPECT(tally->received == tally->sent && tally->sent > 0);
+}
+
+static void handles_the_quiet_signals(void) {
+    signal(SIGURG, unexpected), signal(SIGWINCH, unexpected);
+    ready();
+    spin(NULL);
+}
+
+static sigset_t block_all(void) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL);
+    return all;
+}
+
+static void waits_for_any_signal(void) {
+    sigset_t all = block_all();
+    ready();
+    for (int signal = 0; signal != SIGTERM; compute(500)) {
+        signal = sigtimedwait(&all, NULL, &(struct timespec){0, 500000});
+        EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
+    }
+}
+
+static void *work_with_all_blocked(void *unused) {
+    sigset_t pending;
+    for (block_all(); !done; compute(1000)) {
+        sigpending(&pending);
+        sigdelset(&pending, SIGTERM);
+        EXPECT(sigisemptyset(&pending));
+    }
+    return NULL;
+}
+
+static void worker_blocks_all(void) {
+    pthread_t worker = start(work_with_all_blocked);
+    ready();
+    pthread_join(worker, NULL);
+}
+
+static void *compute_a_while(void *unused) {
+    for (int left = 300 + rand() % 300; left--;) compute(100);
+    return NULL;
+}
+
+static void *compute_and_exec(void *unused) {
+    compute_a_while(NULL);
+    execl("/bin/sh", "sh", "-c", "exit 3", NULL);
+    return NULL;
+}
+
+/* Threads and processes end in every way, at whatever point of a pause they happen to be. */
+static void churns(void) {
+    ready();
+    for (int round = 0; !done; round++) {
+        pid_t child = fork();
+        if (!child) {
+            srand(round);
+            switch (round % 5) {
+            case 0: compute_and_exec(NULL);
+            case 1: pthread_join(start(compute_and_exec), NULL);
+            case 2: start(spin), compute_a_while(NULL), _exit(3);
+            case 3: pthread_join(start(compute_a_while), NULL), _exit(3);
+            default: start(compute_and_exec), compute_a_while(NULL), pthread_exit(NULL);
+            }
+        }
+        expect_status(child, 3);
+    }
+}
+
+/* Each child execs, at full tilt, the setuid copy of this program that the second argument names. */
+static void execs_setuid(void) {
+    ready();
+    for (int round = 0; !done; round++) {
+        pid_t child = fork();
+        if (!child) {
+            srand(round);
+            compute_a_while(NULL);
+            execl(arguments[2], "watchful", "is_setuid", "as given", NULL);
+        }
+        expect_status(child, 42);
+    }
+}
+
+static void is_setuid(void) { EXPECT(geteuid() != getuid() && !strcmp(arguments[2], "as given") && getenv("PATH")); }
+
+static void *work_in_bursts(void *unused) {
+    for (; !done; usleep(500000 + rand() % 500000)) compute(500);
+    return NULL;
+}
+
+static void crowd(void) {
+    for (int i = 0; i < 1000; i++) start(work_in_bursts);
+    ready();
+    while (!done) usleep(10000);
+}
+
+static void spins(void) {
+    ready();
+    spin(NULL);
+}
+
+int main(int argc, char **argv) {
+#define MODE(function) {#function, function}
+    static const struct { const char *name; void (*run)(void); } modes[] = {
+        MODE(waits), MODE(ignores_a_flood), MODE(ignores_a_flood_beside_a_sleeper), MODE(counts_signals),
+        MODE(handles_the_quiet_signals), MODE(waits_for_any_signal), MODE(worker_blocks_all), MODE(churns),
+        MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins),
+    };
+    arguments = argv;
+    signal(SIGTERM, finish);
+    for (size_t i = 0; argc > 1 && i < sizeof modes / sizeof *modes; i++)
+        if (!strcmp(argv[1], modes[i].name)) return modes[i].run(), 42;
+    return 2;
+}

@@ -1,0 +1,276 @@
+//! A traced program notices nothing, and one that could is left to samples. Each target checks itself.
+#![cfg(target_arch = "x86_64")]
+
+mod support;
+
+use std::fs::Permissions;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use afdo_live::trace::{Refusal, Statistics};
+use nix::sys::ptrace;
+use nix::sys::signal::Signal;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use support::{CLANG, Running, program, project, wait_for};
+use tempfile::TempDir;
+
+const AFDO_LIVE: &str = env!("CARGO_BIN_EXE_afdo-live");
+const ALL_WAS_WELL: Option<i32> = Some(42);
+/// As many pauses as can be had, and a summary that keeps up with them.
+const OPTIONS: [&str; 8] = ["--trace", "--trace-budget", "50", "--interval", "100ms", "--counts-only", "-F", "997"];
+
+fn watchful() -> PathBuf {
+    program("watchful", "gcc", &["-g", "-pthread"])
+}
+
+fn start_until_ready(command: &mut Command) -> Running {
+    let mut running = Running::start(command.stdout(Stdio::piped()));
+    let mut line = String::new();
+    BufReader::new(running.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "ready\n");
+    running
+}
+
+fn target(mode: &str) -> Running {
+    start_until_ready(Command::new(watchful()).arg(mode))
+}
+
+fn id(running: &Running) -> Pid {
+    Pid::from_raw(running.0.id() as i32)
+}
+
+fn status(running: &Running) -> procfs::process::Status {
+    procfs::process::Process::new(id(running).as_raw()).unwrap().status().unwrap()
+}
+
+fn finish(mut target: Running) {
+    target.signal(Signal::SIGTERM);
+    assert_eq!(target.exit_code(), ALL_WAS_WELL);
+}
+
+struct Recorder {
+    running: Running,
+    folder: TempDir,
+}
+
+impl Recorder {
+    fn attach(target: &Running) -> Self {
+        Self::attach_with(&mut Command::new(AFDO_LIVE), target)
+    }
+
+    fn attach_with(command: &mut Command, target: &Running) -> Self {
+        let folder = open_folder();
+        command.args(OPTIONS).args(["--pid", &target.pid(), "-o"]).arg(folder.path().join("out"));
+        Self { running: Running::start(command.stderr(Stdio::null())), folder }
+    }
+
+    fn statistics(&self) -> Statistics {
+        statistics_in(&self.folder.path().join("out"))
+    }
+
+    /// Waits until the statistics are `wanted`. The target must last that long.
+    fn until(&self, target: &mut Running, wanted: impl Fn(&Statistics) -> bool) -> Statistics {
+        wait_for("the tracer's statistics", || {
+            assert_eq!(target.0.try_wait().unwrap(), None, "the target has ended");
+            Some(self.statistics()).filter(&wanted)
+        })
+    }
+}
+
+fn statistics_in(out: &Path) -> Statistics {
+    let summary = std::fs::read(out.join("summary.json")).unwrap_or_default();
+    let summary: serde_json::Value = serde_json::from_slice(&summary).unwrap_or_default();
+    serde_json::from_value(summary["traces"].clone()).unwrap_or_default()
+}
+
+fn open_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
+    folder
+}
+
+fn survives_traces(mut target: Running, traces: u64) {
+    let recorder = Recorder::attach(&target);
+    recorder.until(&mut target, |statistics| statistics.traces >= traces);
+    finish(target);
+}
+
+fn is_left_to_samples(mut target: Running, reason: Refusal) -> Statistics {
+    let recorder = Recorder::attach(&target);
+    recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&reason));
+    // A refusal is looked at again after a quarter of a second.
+    std::thread::sleep(Duration::from_secs(1));
+    let statistics = recorder.statistics();
+    finish(target);
+    statistics
+}
+
+#[test]
+fn no_system_call_is_interrupted() {
+    survives_traces(target("waits"), 1000);
+}
+
+#[test]
+fn no_signal_is_lost_added_or_reordered() {
+    survives_traces(target("counts_signals"), 500);
+}
+
+#[test]
+fn a_worker_that_blocks_all_signals_is_traced_and_finds_none_pending() {
+    survives_traces(target("worker_blocks_all"), 300);
+}
+
+#[test]
+fn threads_and_children_exit_and_exec_with_their_own_status() {
+    survives_traces(target("churns"), 1500);
+}
+
+#[test]
+fn a_jvm_runs_on() {
+    let mut java = Command::new("java");
+    let mut target = start_until_ready(java.arg(project("tests/programs/Busy.java")).stdin(Stdio::piped()));
+    let recorder = Recorder::attach(&target);
+    recorder.until(&mut target, |statistics| statistics.traces >= 500);
+    drop(target.0.stdin.take());
+    assert_eq!(target.exit_code(), ALL_WAS_WELL);
+}
+
+#[test]
+fn a_thousand_threads_are_traced_with_few_descriptors_and_threads_of_ours() {
+    let mut target = target("crowd");
+    let recorder = Recorder::attach(&target);
+    let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", recorder.running.pid())).unwrap().count();
+    recorder.until(&mut target, |statistics| statistics.traces >= 1);
+    let at_first = descriptors();
+    recorder.until(&mut target, |statistics| statistics.traces >= 30);
+    assert!(descriptors() < at_first + 64);
+    assert!(status(&recorder.running).threads < 32);
+    finish(target);
+}
+
+#[test]
+fn the_target_outlives_a_recorder_killed_at_any_moment() {
+    let target = target("counts_signals");
+    for round in 0..30 {
+        let mut recorder = Recorder::attach(&target);
+        // Half are killed while they hold the thread stopped, and half as soon as they have seized it.
+        let holds = |now: procfs::process::Status| now.tracerpid != 0 && (round % 2 == 0 || now.state.starts_with('t'));
+        wait_for("a pause", || (0..200).any(|_| holds(status(&target))).then_some(()));
+        recorder.running.0.kill().unwrap();
+        recorder.running.0.wait().unwrap();
+        assert_eq!(status(&target).tracerpid, 0);
+    }
+    finish(target);
+}
+
+#[test]
+fn job_control_stops_and_continues_the_target_as_its_parent_expects() {
+    let mut target = target("spins");
+    let recorder = Recorder::attach(&target);
+    recorder.until(&mut target, |statistics| statistics.traces > 0);
+    for _ in 0..100 {
+        wait_for("a window", || (0..200).any(|_| status(&target).tracerpid != 0).then_some(()));
+        target.signal(Signal::SIGSTOP);
+        let stopped = waitpid(id(&target), Some(WaitPidFlag::WUNTRACED));
+        assert_eq!(stopped, Ok(WaitStatus::Stopped(id(&target), Signal::SIGSTOP)));
+        wait_for("an ordinary stop", || status(&target).state.starts_with('T').then_some(()));
+        target.signal(Signal::SIGCONT);
+        let continued = waitpid(id(&target), Some(WaitPidFlag::WCONTINUED));
+        assert_eq!(continued, Ok(WaitStatus::Continued(id(&target))));
+    }
+    finish(target);
+}
+
+#[test]
+fn a_suspended_recorder_holds_no_thread() {
+    let mut target = target("spins");
+    let recorder = Recorder::attach(&target);
+    for _ in 0..10 {
+        let before = recorder.statistics().traces;
+        recorder.until(&mut target, |statistics| statistics.traces > before);
+        wait_for("a window", || (0..200).any(|_| status(&target).tracerpid != 0).then_some(()));
+        recorder.running.signal(Signal::SIGTSTP);
+        waitpid(id(&recorder.running), Some(WaitPidFlag::WUNTRACED)).unwrap();
+        assert_eq!(status(&target).tracerpid, 0);
+        recorder.running.signal(Signal::SIGCONT);
+    }
+    finish(target);
+}
+
+#[test]
+fn a_launched_command_keeps_its_exit_status() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut traces = 0;
+    for (end, code) in [("exit 7", 7), ("kill -KILL $$", 137), ("exec sh -c 'exit 9'", 9)].repeat(3) {
+        let script = format!("i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done; {end}");
+        let mut command = Command::new(AFDO_LIVE);
+        command.args(OPTIONS).arg("-o").arg(folder.path()).args(["--", "sh", "-c", &script]);
+        assert_eq!(support::output(&mut command).status.code(), Some(code));
+        traces += statistics_in(folder.path()).traces;
+    }
+    assert!(traces > 0);
+}
+
+#[test]
+fn ignored_signals_interrupt_nothing() {
+    is_left_to_samples(target("ignores_a_flood"), Refusal::IgnoredSignals);
+    is_left_to_samples(target("ignores_a_flood_beside_a_sleeper"), Refusal::IgnoredSignals);
+}
+
+#[test]
+fn a_thread_that_would_see_the_signal_is_never_paused() {
+    for mode in ["handles_the_quiet_signals", "waits_for_any_signal"] {
+        assert_eq!(is_left_to_samples(target(mode), Refusal::NoQuietSignal).pauses, 0);
+    }
+}
+
+#[test]
+fn a_sanitizer_build_is_never_paused() {
+    for (compiler, flags) in [("gcc", ["-fsanitize=address", "-g"]), (CLANG, ["-fsanitize=leak", "-s"])] {
+        let target = start_until_ready(Command::new(program("watchful", compiler, &flags)).arg("spins"));
+        assert_eq!(is_left_to_samples(target, Refusal::Sanitizer).pauses, 0);
+    }
+}
+
+#[test]
+fn a_thread_under_a_debugger_is_left_until_the_debugger_goes() {
+    let mut target = target("spins");
+    ptrace::seize(id(&target), ptrace::Options::empty()).unwrap();
+    let recorder = Recorder::attach(&target);
+    let refused = recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&Refusal::Debugger));
+    assert_eq!(refused.pauses, 0);
+    ptrace::interrupt(id(&target)).unwrap();
+    waitpid(id(&target), None).unwrap();
+    ptrace::detach(id(&target), None).unwrap();
+    recorder.until(&mut target, |statistics| statistics.traces > 0);
+    finish(target);
+}
+
+#[test]
+fn as_root_a_plain_users_recorder_costs_a_setuid_program_no_privilege() {
+    const USER: u32 = 65534;
+    assert!(nix::unistd::geteuid().is_root(), "this test needs root, to make a setuid program");
+    let folder = open_folder();
+    let copy = |from: &Path, name: &str| {
+        // A copy made here could be held open for writing by another test's child as it forks.
+        support::run(Command::new("cp").arg(from).arg(folder.path().join(name)));
+        folder.path().join(name)
+    };
+    let (plain, setuid) = (copy(&watchful(), "plain"), copy(&watchful(), "setuid"));
+    std::os::unix::fs::chown(&setuid, Some(USER - 1), None).unwrap();
+    std::fs::set_permissions(&setuid, Permissions::from_mode(0o4755)).unwrap();
+
+    let mut execs = start_until_ready(Command::new(plain).arg("execs_setuid").arg(&setuid).uid(USER).gid(USER));
+    let mut as_user = Command::new(copy(Path::new(AFDO_LIVE), "afdo-live"));
+    let recorder = Recorder::attach_with(as_user.uid(USER).gid(USER), &execs);
+    recorder.until(&mut execs, |statistics| statistics.pauses >= 1500);
+    finish(execs);
+
+    let spins = start_until_ready(Command::new(setuid).arg("spins"));
+    assert_eq!(is_left_to_samples(spins, Refusal::Privileged).pauses, 0);
+}
