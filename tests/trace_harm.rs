@@ -22,7 +22,8 @@ use tempfile::TempDir;
 const AFDO_LIVE: &str = env!("CARGO_BIN_EXE_afdo-live");
 const ALL_WAS_WELL: Option<i32> = Some(42);
 /// As many pauses as can be had, and a summary that keeps up with them.
-const OPTIONS: [&str; 8] = ["--trace", "--trace-budget", "50", "--interval", "100ms", "--counts-only", "-F", "997"];
+const OPTIONS: [&str; 8] =
+    ["--trace", "--trace-budget", "50", "--interval", "100ms", "--counts-only", "-F", "997"];
 
 fn watchful() -> PathBuf {
     program("watchful", "gcc", &["-g", "-pthread"])
@@ -159,7 +160,9 @@ fn the_target_outlives_a_recorder_killed_at_any_moment() {
     for round in 0..30 {
         let mut recorder = Recorder::attach(&target);
         // Half are killed while they hold the thread stopped, and half as soon as they have seized it.
-        let holds = |now: procfs::process::Status| now.tracerpid != 0 && (round % 2 == 0 || now.state.starts_with('t'));
+        let holds = |now: procfs::process::Status| {
+            now.tracerpid != 0 && (round % 2 == 0 || now.state.starts_with('t'))
+        };
         wait_for("a pause", || (0..200).any(|_| holds(status(&target))).then_some(()));
         recorder.running.0.kill().unwrap();
         recorder.running.0.wait().unwrap();
@@ -242,7 +245,8 @@ fn a_thread_under_a_debugger_is_left_until_the_debugger_goes() {
     let mut target = target("spins");
     ptrace::seize(id(&target), ptrace::Options::empty()).unwrap();
     let recorder = Recorder::attach(&target);
-    let refused = recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&Refusal::Debugger));
+    let refused =
+        recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&Refusal::Debugger));
     assert_eq!(refused.pauses, 0);
     ptrace::interrupt(id(&target)).unwrap();
     waitpid(id(&target), None).unwrap();
@@ -265,7 +269,8 @@ fn as_root_a_plain_users_recorder_costs_a_setuid_program_no_privilege() {
     std::os::unix::fs::chown(&setuid, Some(USER - 1), None).unwrap();
     std::fs::set_permissions(&setuid, Permissions::from_mode(0o4755)).unwrap();
 
-    let mut execs = start_until_ready(Command::new(plain).arg("execs_setuid").arg(&setuid).uid(USER).gid(USER));
+    let mut execs =
+        start_until_ready(Command::new(plain).arg("execs_setuid").arg(&setuid).uid(USER).gid(USER));
     let mut as_user = Command::new(copy(Path::new(AFDO_LIVE), "afdo-live"));
     let recorder = Recorder::attach_with(as_user.uid(USER).gid(USER), &execs);
     recorder.until(&mut execs, |statistics| statistics.pauses >= 1500);

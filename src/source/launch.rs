@@ -84,22 +84,20 @@ impl Launched {
     /// Its exit status as a shell gives it, once it has ended. Only the thread that launched it may ask.
     pub fn status(&self) -> Option<u8> {
         // SAFETY: a siginfo_t of zeros is valid, and the call fills it in. nix would refuse a real-time signal.
-        let (code, status) = unsafe {
+        let wait = |flags| unsafe {
             let mut info: libc::siginfo_t = std::mem::zeroed();
-            // A tracer among our other threads has waits of its own.
-            libc::waitid(
-                libc::P_PID,
-                self.pid.0,
-                &mut info,
-                libc::WEXITED | libc::WNOHANG | libc::__WNOTHREAD,
-            );
+            let always = libc::WEXITED | libc::WNOHANG | libc::__WNOTHREAD;
+            libc::waitid(libc::P_PID, self.pid.0, &mut info, always | flags);
             (info.si_code, info.si_status() as u8)
         };
-        match code {
-            libc::CLD_EXITED => Some(status),
-            libc::CLD_KILLED | libc::CLD_DUMPED => Some(128 + status),
-            _ => None,
-        }
+        // A parent is also given the ptrace stops that are meant for its tracing thread, so look before taking.
+        let status = match wait(libc::WNOWAIT) {
+            (libc::CLD_EXITED, status) => status,
+            (libc::CLD_KILLED | libc::CLD_DUMPED, signal) => 128 + signal,
+            _ => return None,
+        };
+        wait(0);
+        Some(status)
     }
 
     pub fn terminate(&self) {

@@ -228,8 +228,8 @@ impl Pauser {
         self.windows.iter_mut().filter(|(_, expiry)| *expiry <= now).any(|(window, expiry)| {
             *expiry = now + WINDOW_LIFE;
             let used = window.used();
-            let expired =
-                used > WINDOW_LIFE / 2 || !window.task.status().is_some_and(|status| status.runnable && status.traced);
+            let expired = used > WINDOW_LIFE / 2
+                || !window.task.status().is_some_and(|status| status.runnable && status.traced);
             if expired {
                 self.mean_cost += interrupts_cost(used, window.period) / 32;
             }
@@ -281,8 +281,8 @@ impl Pauser {
         self.mean_cost = (self.mean_cost * 31 + cost) / 32;
         let interval = self.mean_cost.div_f64(self.settings.budget);
         thread.charge(times.run, interval);
-// After a stop for any other reason, the next trace stands for this time too.
-let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::ZERO };
+        // After a stop for any other reason, the next trace stands for this time too.
+        let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::ZERO };
         self.ledger.pause(pause, cost, run);
         if let Some(traced) = traced {
             // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
@@ -332,7 +332,7 @@ let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::
             return;
         }
         // In the time that a trace stands for, the thread runs code like it the more often the quicker it is.
-let repeats = TYPICAL_CYCLES / f64::from(cycles).max(TYPICAL_CYCLES / 6.0);
+        let repeats = TYPICAL_CYCLES / f64::from(cycles).max(TYPICAL_CYCLES / 6.0);
         (self.sink)(&Trace {
             pid: task.pid,
             tid: task.tid,

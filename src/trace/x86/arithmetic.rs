@@ -275,7 +275,7 @@ impl Machine {
             *self.registers.slot_mut(RCX) = 0;
         }
         self.string_bytes += length;
-        
+
         Ok(())
     }
 }

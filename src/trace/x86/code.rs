@@ -25,8 +25,9 @@ pub(super) struct Block {
     /// The address of the last instruction, and the one after it.
     pub last: u64,
     pub end: u64,
-    first_op: u32, length: u16,
-    
+    first_op: u32,
+    length: u16,
+
     /// The blocks that followed last time, when the branch was not taken and when it was.
     successors: [u32; 2],
     /// The last trace that ran this block.
@@ -72,7 +73,6 @@ impl Code {
 
     /// Prepares for a trace. Growing a table moves it, which must not happen during a pause.
     pub fn make_room(&mut self, ops: usize) {
-        
         self.ops.reserve(ops);
         self.details.reserve(ops);
         self.blocks.reserve(ops / 2);
@@ -80,11 +80,13 @@ impl Code {
     }
 
     /// Roughly the memory that it takes.
-pub fn bytes(&self) -> usize {
-    self.ops.len() * (size_of::<Op>() + size_of::<Detail>()) + self.blocks.len() * size_of::<Block>() * 2 + self.pages.len() * PAGE
-}
+    pub fn bytes(&self) -> usize {
+        self.ops.len() * (size_of::<Op>() + size_of::<Detail>())
+            + self.blocks.len() * size_of::<Block>() * 2
+            + self.pages.len() * PAGE
+    }
 
-pub fn begin_trace(&mut self) {
+    pub fn begin_trace(&mut self) {
         self.trace += 1;
         self.pages_run.clear();
     }
@@ -127,7 +129,7 @@ pub fn begin_trace(&mut self) {
             let (op, detail) = decode(instruction, &mut self.factory);
             self.ops.push(op);
             self.details.push(detail);
-            
+
             (last, end) = (end, instruction.next_ip());
             if instruction.flow_control() != FlowControl::Next {
                 break;

@@ -2,8 +2,8 @@
 //! which registers and flags must be known beforehand and are known afterwards.
 
 use iced_x86::{
-    Code, ConditionCode, Instruction, FlowControl, InstructionInfo, InstructionInfoFactory, Mnemonic, OpAccess,
-    OpKind, Register,
+    Code, ConditionCode, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory, Mnemonic,
+    OpAccess, OpKind, Register,
 };
 
 use super::registers::{FS, GS, Places, ZERO, flag_places, place};
@@ -93,7 +93,7 @@ pub(super) struct Op {
 pub(super) struct Detail {
     pub instruction: Instruction,
     pub vector: Option<VectorOp>,
-pub timing: timing::Shape,
+    pub timing: timing::Shape,
 }
 
 pub(super) fn decode(instruction: Instruction, factory: &mut InstructionInfoFactory) -> (Op, Detail) {
@@ -118,7 +118,7 @@ pub(super) fn decode(instruction: Instruction, factory: &mut InstructionInfoFact
     };
 
     let (info, mut wide_reads) = (factory.info(&instruction), 0);
-for used in info.used_registers() {
+    for used in info.used_registers() {
         let register = used.register();
         match used.access() {
             OpAccess::Write if register.is_gpr() && register.size() < 4 => {}
@@ -182,7 +182,8 @@ for used in info.used_registers() {
         op.kind = if vector.is_some() { Kind::Vector } else { op.kind };
     }
     correct_effects(&mut op, &instruction);
-    (op, Detail { instruction, vector, timing: timing_shape(&op, &instruction, info) }) }
+    (op, Detail { instruction, vector, timing: timing_shape(&op, &instruction, info) })
+}
 
 pub(super) fn is_write(access: OpAccess) -> bool {
     !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
@@ -201,10 +202,17 @@ fn timing_shape(op: &Op, instruction: &Instruction, info: &InstructionInfo) -> t
         })
     }
     let written = info.used_registers().iter().filter(|used| is_write(used.access()));
-    let outputs = written.fold(flag_places(instruction.rflags_modified()), |all, used| all | place(used.register()));
-    let accesses = || info.used_memory().iter().map(|used| used.access()).filter(|&access| access != OpAccess::NoMemAccess);
+    let outputs =
+        written.fold(flag_places(instruction.rflags_modified()), |all, used| all | place(used.register()));
+    let accesses = || {
+        info.used_memory().iter().map(|used| used.access()).filter(|&access| access != OpAccess::NoMemAccess)
+    };
     let (loads, stores) = (accesses().any(|access| access != OpAccess::Write), accesses().any(is_write));
-    let address = if loads || stores { place(instruction.memory_base()) | place(instruction.memory_index()) } else { 0 };
+    let address = if loads || stores {
+        place(instruction.memory_base()) | place(instruction.memory_index())
+    } else {
+        0
+    };
     let latency = match (op.kind, instruction.mnemonic()) {
         _ if instruction.has_lock_prefix() => 15,
         _ if instruction.is_string_instruction() => 30,

@@ -31,8 +31,8 @@ pub(super) fn read_target(tid: Tid, address: u64, into: &mut [u8]) -> Result<(),
 }
 
 pub(super) struct Memory {
-/// Where the latest access was, for the estimate of time.
-pub last_address: u64,
+    /// Where the latest access was, for the estimate of time.
+    pub last_address: u64,
     tid: Tid,
     /// Room for [`MAX_PAGES`] copies.
     bytes: Box<[u8]>,
@@ -47,7 +47,8 @@ pub last_address: u64,
 impl Memory {
     pub fn new() -> Self {
         Self {
-            last_address: 0, tid: Tid::default(),
+            last_address: 0,
+            tid: Tid::default(),
             // Not zero, so that the pages are faulted in now and not during a pause.
             bytes: vec![1; MAX_PAGES * PAGE].into(),
             copies: HashMap::default(),
@@ -91,7 +92,8 @@ impl Memory {
 
     /// An integer of `size` bytes, at most eight.
     #[inline(always)]
-    pub fn load(&mut self, address: u64, size: u8) -> Result<u64, End> { self.last_address = address;
+    pub fn load(&mut self, address: u64, size: u8) -> Result<u64, End> {
+        self.last_address = address;
         if let Some(word) = self.recent_word(address) {
             return Ok(u64::from_le_bytes(*word) & super::ones(size));
         }
@@ -101,7 +103,8 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub fn store(&mut self, address: u64, size: u8, value: u64) -> Result<(), End> { self.last_address = address;
+    pub fn store(&mut self, address: u64, size: u8, value: u64) -> Result<(), End> {
+        self.last_address = address;
         let Some(word) = self.recent_word(address) else {
             return self.write(address, &value.to_le_bytes()[..usize::from(size)]);
         };
@@ -115,7 +118,8 @@ impl Memory {
     }
 
     #[inline(never)]
-    pub fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), End> { self.last_address = address;
+    pub fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), End> {
+        self.last_address = address;
         for (page, within, part) in pieces(address, into.len()) {
             let start = self.copy_of(page)?;
             if let Some(bits) = self.unknown.get(&page)
@@ -129,7 +133,8 @@ impl Memory {
     }
 
     #[inline(never)]
-    pub fn write(&mut self, address: u64, from: &[u8]) -> Result<(), End> { self.last_address = address;
+    pub fn write(&mut self, address: u64, from: &[u8]) -> Result<(), End> {
+        self.last_address = address;
         for (page, within, part) in pieces(address, from.len()) {
             let start = self.copy_of(page)?;
             if let Some(bits) = self.unknown.get_mut(&page) {

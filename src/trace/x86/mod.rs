@@ -67,7 +67,7 @@ struct Machine {
 pub struct Outcome {
     /// The instructions that it ran.
     pub instructions: u32,
-    
+
     /// Why it ended short of the length asked for, if it did.
     pub early_end: Option<End>,
 }
@@ -86,7 +86,9 @@ struct Path {
 pub struct Interpreter {
     machine: Machine,
     /// The most recently used is that of the last trace.
-    spaces: LruCache<u64, Code>, path: Path, core: timing::Core,
+    spaces: LruCache<u64, Code>,
+    path: Path,
+    core: timing::Core,
 }
 
 impl Default for Interpreter {
@@ -95,7 +97,7 @@ impl Default for Interpreter {
             registers: Registers::blank(),
             memory: Memory::new(),
             jump: None,
-            
+
             string_bytes: 0,
             factory: InstructionInfoFactory::new(),
         };
@@ -106,7 +108,9 @@ impl Default for Interpreter {
 impl Interpreter {
     /// Does the allocation that the next trace in `space` could need, so that its pause is shorter.
     pub fn prepare(&mut self, space: u64) {
-while self.spaces.iter().map(|(_, code)| code.bytes()).sum::<usize>() > MAX_CODE_BYTES { self.spaces.pop_lru(); }
+        while self.spaces.iter().map(|(_, code)| code.bytes()).sum::<usize>() > MAX_CODE_BYTES {
+            self.spaces.pop_lru();
+        }
         self.spaces.get_or_insert_mut(space, Code::new).make_room(DECODE_ROOM);
     }
 
@@ -122,24 +126,30 @@ while self.spaces.iter().map(|(_, code)| code.bytes()).sum::<usize>() > MAX_CODE
         machine.string_bytes = 0;
         code.begin_trace();
         let path = &mut self.path;
-path.branches.clear(); path.blocks.clear(); path.addresses.clear();
-let early_end = machine.run(code, length, path).err();
-Outcome { instructions: path.addresses.len() as u32, early_end } }
-
-/// The cycles that the CPU is estimated to take over the last trace. Ask once for each trace.
-pub fn estimate_cycles(&mut self) -> u32 {
-    let Some((_, code)) = self.spaces.iter().next() else { return 0 };
-    let (mut pipeline, mut addresses) = (self.core.begin(), self.path.addresses.iter());
-    let mut targets = self.path.branches.iter().map(|branch| branch.to.0);
-    for &(id, taken) in &self.path.blocks {
-        let block = &code.blocks[id as usize];
-        let details = &code.details[block.ops()];
-        details.iter().zip(&mut addresses).for_each(|(detail, &address)| pipeline.issue(&detail.timing, address));
-        let next = if taken { targets.next() } else { None };
-        pipeline.go_on(&details[details.len() - 1].timing, block.last, next.unwrap_or(block.end), taken);
+        path.branches.clear();
+        path.blocks.clear();
+        path.addresses.clear();
+        let early_end = machine.run(code, length, path).err();
+        Outcome { instructions: path.addresses.len() as u32, early_end }
     }
-    pipeline.cycles() + (self.machine.string_bytes / STRING_BYTES_PER_CYCLE) as u32
-}
+
+    /// The cycles that the CPU is estimated to take over the last trace. Ask once for each trace.
+    pub fn estimate_cycles(&mut self) -> u32 {
+        let Some((_, code)) = self.spaces.iter().next() else { return 0 };
+        let (mut pipeline, mut addresses) = (self.core.begin(), self.path.addresses.iter());
+        let mut targets = self.path.branches.iter().map(|branch| branch.to.0);
+        for &(id, taken) in &self.path.blocks {
+            let block = &code.blocks[id as usize];
+            let details = &code.details[block.ops()];
+            details
+                .iter()
+                .zip(&mut addresses)
+                .for_each(|(detail, &address)| pipeline.issue(&detail.timing, address));
+            let next = if taken { targets.next() } else { None };
+            pipeline.go_on(&details[details.len() - 1].timing, block.last, next.unwrap_or(block.end), taken);
+        }
+        pipeline.cycles() + (self.machine.string_bytes / STRING_BYTES_PER_CYCLE) as u32
+    }
 
     /// Whether the last trace ran the code that the process really holds. The thread may be running again.
     pub fn confirm(&mut self) -> bool {

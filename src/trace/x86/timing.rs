@@ -74,8 +74,8 @@ pub(super) struct Pipeline<'a> {
     lines: [(u32, u32); RECENT_SLOTS],
     words: [(u32, u32); RECENT_SLOTS],
     /// The pages that this trace was the first to touch.
-cold_pages: [u32; COLD_SLOTS],
-history: u64,
+    cold_pages: [u32; COLD_SLOTS],
+    history: u64,
     /// When the last instruction's result was ready.
     last_done: u32,
 }
@@ -92,7 +92,19 @@ impl Core {
     pub fn begin(&mut self) -> Pipeline<'_> {
         let (lines, words) = ([(0, 0); RECENT_SLOTS], [(0, 0); RECENT_SLOTS]);
         let (ready, retired) = ([0; 256], [0; 512]);
-        Pipeline { core: self, front: 0, finished: 0, ready, retired, count: 0, lines, words, cold_pages: [0; COLD_SLOTS], history: 0, last_done: 0 }
+        Pipeline {
+            core: self,
+            front: 0,
+            finished: 0,
+            ready,
+            retired,
+            count: 0,
+            lines,
+            words,
+            cold_pages: [0; COLD_SLOTS],
+            history: 0,
+            last_done: 0,
+        }
     }
 }
 
@@ -107,14 +119,20 @@ impl Pipeline<'_> {
     #[inline(always)]
     pub fn issue(&mut self, shape: &Shape, address: u64) {
         self.front = (self.front + 1).max(self.retired[self.count.wrapping_sub(WINDOW) % 512]);
-        let latest = |inputs: &[u8]| inputs.iter().fold(self.front, |time, &input| time.max(self.ready[usize::from(input)]));
+        let latest = |inputs: &[u8]| {
+            inputs.iter().fold(self.front, |time, &input| time.max(self.ready[usize::from(input)]))
+        };
         let (mut start, addressed) = (latest(&shape.inputs), latest(&shape.address_inputs));
         let word = (address >> 3) as u32;
         if shape.loads | shape.stores {
             let arrival = self.fetch_line((address >> 6) as u32, addressed);
             if shape.loads {
                 let (stored, time) = self.words[word as usize % RECENT_SLOTS];
-                start = start.max(addressed + CACHE_HIT).max(if stored == word { time + STORE_FORWARDING } else { arrival });
+                start = start.max(addressed + CACHE_HIT).max(if stored == word {
+                    time + STORE_FORWARDING
+                } else {
+                    arrival
+                });
             }
         }
         let done = start + u32::from(shape.latency) * CYCLE;
@@ -133,7 +151,9 @@ impl Pipeline<'_> {
     fn fetch_line(&mut self, line: u32, asked: u32) -> u32 {
         let slot = |line: u32| line as usize % RECENT_SLOTS;
         if self.lines[slot(line)].0 != line {
-            let streams = [line.wrapping_sub(1), line.wrapping_add(1)].iter().any(|&next| self.lines[slot(next)].0 == next);
+            let streams = [line.wrapping_sub(1), line.wrapping_add(1)]
+                .iter()
+                .any(|&next| self.lines[slot(next)].0 == next);
             let page = line >> 6;
             let cold_page = &mut self.cold_pages[page as usize % COLD_SLOTS];
             if !touch(&mut self.core.pages, page) {
@@ -165,7 +185,9 @@ impl Pipeline<'_> {
 
     /// Whether the branch at `from` was expected to go to `target`. The longest history that is known decides.
     fn predict(&mut self, from: u64, target: u16) -> bool {
-        let keys = HISTORIES.map(|length| mix(mix(from + u64::from(length)) ^ self.history.unbounded_shl(64 - 2 * length).rotate_left(32)));
+        let keys = HISTORIES.map(|length| {
+            mix(mix(from + u64::from(length)) ^ self.history.unbounded_shl(64 - 2 * length).rotate_left(32))
+        });
         let slots = keys.map(|key| (key as usize % PREDICTOR_SLOTS, (key >> 48) as u16));
         let table = &mut self.core.predictions;
         let known = slots.iter().rposition(|&(slot, tag)| table[slot].tag == tag);

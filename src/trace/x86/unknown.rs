@@ -17,7 +17,7 @@ impl Machine {
         if let Some(end) = barrier(op, instruction) {
             return Err(end);
         }
-        
+
         let info = self.factory.info(instruction);
         let (mut lost, mut lost_upper) = (flag_places(instruction.rflags_modified()), 0);
         for used in info.used_registers().iter().filter(|used| is_write(used.access())) {
