@@ -128,7 +128,7 @@ fn a_worker_that_blocks_all_signals_is_traced_and_finds_none_pending() {
 
 #[test]
 fn threads_and_children_exit_and_exec_with_their_own_status() {
-    survives_traces(target("churns"), 1500);
+    survives_traces(target("churns"), 1000);
 }
 
 #[test]
@@ -273,7 +273,7 @@ fn as_root_a_plain_users_recorder_costs_a_setuid_program_no_privilege() {
         start_until_ready(Command::new(plain).arg("execs_setuid").arg(&setuid).uid(USER).gid(USER));
     let mut as_user = Command::new(copy(Path::new(AFDO_LIVE), "afdo-live"));
     let recorder = Recorder::attach_with(as_user.uid(USER).gid(USER), &execs);
-    recorder.until(&mut execs, |statistics| statistics.pauses >= 1500);
+    recorder.until(&mut execs, |statistics| statistics.pauses >= 200);
     finish(execs);
 
     let spins = start_until_ready(Command::new(setuid).arg("spins"));

@@ -196,15 +196,19 @@ static void churns(void) {
     }
 }
 
-/* Each child execs, at full tilt, the setuid copy of this program that the second argument names. */
+/* Each child execs the setuid copy of this program that the second argument names. The kernel copies the
+ * arguments before it looks for a tracer, so long ones make it likely that there is one by then. */
 static void execs_setuid(void) {
+    static char filler[1000], *words[1500] = {"watchful", "is_setuid", "as given"};
+    memset(filler, 'x', sizeof filler - 1);
+    for (int i = 3; i < 1499; i++) words[i] = filler;
     ready();
     for (int round = 0; !done; round++) {
         pid_t child = fork();
         if (!child) {
             srand(round);
             compute_a_while(NULL);
-            execl(arguments[2], "watchful", "is_setuid", "as given", NULL);
+            execv(arguments[2], words);
         }
         expect_status(child, 42);
     }

@@ -1,0 +1,50 @@
+//! Profiles from software traces, against exact counts and against the budget.
+#![cfg(target_arch = "x86_64")]
+
+mod support;
+
+use std::process::Command;
+use std::sync::mpsc;
+
+use afdo_live::address::{Pid, Tid};
+use afdo_live::trace::{Settings, Tracer};
+use support::{CLANG, CLANG_FLAGS, Running, program, project, run, similarity, wait_for};
+
+#[test]
+fn a_launched_command_is_traced_by_default_and_close_to_exact_counts() {
+    let (lua, input) = (program("lua", CLANG, CLANG_FLAGS), project("tests/programs/lua/train.lua"));
+    let exact = run(Command::new(project("scripts/exact-profile")).args([&lua, &input]));
+    let out = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
+    command.args(["-e", "cpu-clock:u", "--format", "llvm-text", "-o"]).arg(out.path());
+    run(command.arg("--").args([&lua, &input]).arg("5"));
+    let score = similarity(exact.lines().next().unwrap().as_ref(), &out.path().join("lua.prof.txt"));
+    assert!(score >= 85.0, "the similarity is {score}%");
+}
+
+#[test]
+fn weights_follow_cpu_time_whatever_the_budget_and_the_cost_stays_within_it() {
+    let weight_per_second = |budget: f64| {
+        let target =
+            Running::start(Command::new(program("watchful", "gcc", &["-g", "-pthread"])).arg("spins"));
+        let id = target.0.id();
+        let (sender, traces) = mpsc::channel();
+        let sink = move |trace: &afdo_live::trace::Trace| {
+            let schedstat = procfs::process::Process::new(id as i32).unwrap().schedstat().unwrap();
+            let _ = sender.send((trace.weight, schedstat.sum_exec_runtime));
+        };
+        let tracer = Tracer::start(Settings { budget, call_stacks: false }, sink).unwrap();
+        wait_for("traces", || {
+            tracer.notice(Pid(id), Tid(id));
+            (tracer.statistics().traces >= 150).then_some(())
+        });
+        let cost = tracer.statistics().cost_percent / 100.0;
+        assert!(cost < budget * 1.5, "a budget of {budget} cost {cost}");
+        drop(tracer);
+        let traces: Vec<_> = traces.iter().collect();
+        let weight: u64 = traces[1..].iter().map(|trace| trace.0).sum();
+        weight as f64 / (traces[traces.len() - 1].1 - traces[0].1) as f64
+    };
+    let ratio = weight_per_second(0.03) / weight_per_second(0.3);
+    assert!((0.7..1.4).contains(&ratio), "the weights differ by a factor of {ratio}");
+}
