@@ -215,7 +215,7 @@ fn random_word(random: &mut TestRng, style: u64) -> u64 {
 
 fn fill(random: &mut TestRng, bytes: &mut [u8], style: u64) {
     for word in bytes.chunks_exact_mut(8) {
-        let style = if style % 3 == 0 { random.next_u64() } else { style };
+        let style = if style.is_multiple_of(3) { random.next_u64() } else { style };
         word.copy_from_slice(&random_word(random, style).to_le_bytes());
     }
 }
@@ -227,7 +227,8 @@ fn scramble(pid: Pid, random: &mut TestRng, instruction: &Instruction, ip: u64, 
         random_word(random, style)
     });
     // The middle of the data, so that some operands span two pages.
-    let target = DATA + 4096 - 64 + if random.next_u32() % 4 == 0 { random.next_u64() % 64 } else { 0 };
+    let target =
+        DATA + 4096 - 64 + if random.next_u32().is_multiple_of(4) { random.next_u64() % 64 } else { 0 };
     values[4] = DATA + 4096;
     if instruction.is_string_instruction() {
         (values[1], values[6], values[7]) = (values[1] % 20, target, DATA + 3900 + values[7] % 400);
