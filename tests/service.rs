@@ -38,17 +38,13 @@ fn a_cgroup_is_waited_for_and_followed_each_time_that_it_is_made_again() {
         targets.filter(|target| target.to_string_lossy().contains("perf_event")).count()
     };
     let while_waiting = descriptors();
-    for (name, below) in [("first", ""), ("second", "deep/down"), ("third", "")] {
-        let service = Running::start(
-            &mut cgroup.command(below, scratch.copy(&daemon(1 + below.len().min(1) as u32), "app")),
-        );
+    for (release, below) in [(1, ""), (2, "deep/down"), (1, "")] {
+        let service = Running::start(&mut cgroup.command(below, scratch.copy(&daemon(release), "app")));
         let before = scratch.try_summary().map_or(0, |summary| samples_of(&summary, "app"));
         scratch.roll_until(&recorder.0, SIGUSR1, |summary| samples_of(summary, "app") > before + 300);
         drop(service);
         cgroup.remove();
-        wait_for(&format!("the {name} cgroup's events to close"), || {
-            (descriptors() == while_waiting).then_some(())
-        });
+        wait_for("its events to close", || (descriptors() == while_waiting).then_some(()));
     }
     recorder.0.signal(SIGTERM);
     let said = recorder.expect(0);

@@ -8,10 +8,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
+use afdo_live::binary::root::Root;
 use nix::sys::signal::Signal::{SIGTERM, SIGUSR1};
 use serde_json::Value;
 use support::cgroup::{Cgroup, daemon};
-use support::recorder::{Recorder, Scratch, is_root};
+use support::recorder::{Recorder, Scratch, Stepped, is_root};
 use support::{Running, program, run, wait_for};
 
 /// A container whose whole file system is the folder `jail`, with a stripped `/app` that links to `app.debug`.
@@ -101,6 +102,16 @@ fn the_hosts_namesake_is_never_taken_for_a_containers_binary_that_has_no_build_i
     recorder.0.exit_code();
     assert_eq!(scratch.binary("app")["verdict"], "unusable");
     assert!(!scratch.out("app.prof.txt").exists());
+}
+
+#[test]
+fn a_lease_on_a_file_does_not_make_us_wait() {
+    let scratch = Scratch::new();
+    let path = scratch.copy(&daemon(1), "leased");
+    let script = "import fcntl, signal, sys; signal.signal(signal.SIGIO, signal.SIG_IGN); file = open(sys.argv[1]); \
+                  fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK); print(flush=True); input()";
+    let _holder = Stepped::start(Command::new("python3").args(["-c", script]).arg(&path));
+    assert_eq!(Root::Own.open(&path).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }
 
 fn all_files(folder: &Path) -> Vec<std::path::PathBuf> {

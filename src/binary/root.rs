@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -49,6 +49,10 @@ impl Root {
         if !meta.is_file() || meta.len() == 0 {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is empty, or not a regular file"));
         }
-        File::open(format!("/proc/self/fd/{}", found.as_raw_fd()))
+        // Its owner may hold a lease on it, for which a plain open would wait 45 s.
+        File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(format!("/proc/self/fd/{}", found.as_raw_fd()))
     }
 }

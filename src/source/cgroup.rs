@@ -48,6 +48,7 @@ impl Followed {
         let mut followed = Self { group, top, changes, sampled: None };
         followed.look(sampler, feed)?;
         if followed.sampled.is_none() {
+            feed.progress.is_waiting.store(true, Ordering::Relaxed);
             log::info!("waiting for {}, which is not running", followed.name());
         }
         Ok(followed)
@@ -65,6 +66,7 @@ impl Followed {
         {
             feed.warn(format!("{error:#}"));
         }
+        feed.progress.is_waiting.store(self.sampled.is_none(), Ordering::Relaxed);
         if self.sampled != before {
             log::info!("{} has {}", self.name(), if self.sampled.is_some() { "started" } else { "stopped" });
         }
@@ -94,7 +96,6 @@ impl Followed {
                 members(path).into_iter().for_each(|id| feed.send(Input::Attached(Pid(id), Tid(id))));
             }
         }
-        feed.progress.is_waiting.store(self.sampled.is_none(), Ordering::Relaxed);
         Ok(())
     }
 

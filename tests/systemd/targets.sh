@@ -42,6 +42,7 @@ if [[ $(uname -m) == x86_64 ]]; then
     systemctl start afdo-live@web
     traced=/var/lib/afdo-live-traced/web
     eventually after_a_roll afdo-live@web grep -q '"method": "traces"' $traced/summary.json
-    setpriv --reuid 1234 --regid 1234 --groups afdo-live grep -q serve_release_1 $traced/release-1.afdo
+    eventually after_a_roll afdo-live@web setpriv --reuid 1234 --regid 1234 --groups afdo-live \
+        grep -q serve_release_1 $traced/release-1.afdo
     [[ $(stat -c %U $profile) == afdo-live ]]
 fi
