@@ -167,3 +167,34 @@ fn a_wrong_call_has_status_2() {
         scratch.expect(2, call, &[]);
     }
 }
+
+#[test]
+fn a_binary_replaced_while_perf_records_does_not_get_the_old_builds_samples() {
+    let afdo = env!("CARGO_BIN_EXE_afdo-live");
+    let record = "perf record -q -N -e cpu-clock:u";
+    let renamed = format!("{record} -o data -- sh -c './app a; mv new app' && {afdo} -o out --input data");
+    let overwritten = format!(
+        "{record} -o - -- sh -c './app a; until [ -e out/summary.json ]; do sleep 0.1; done; cp new app' \
+         | {afdo} -o out --stdin --interval 50ms"
+    );
+    for script in [renamed, overwritten] {
+        let scratch = Scratch::new();
+        scratch.copy(&busy(&[]), "app");
+        scratch.copy(&busy(&["-O1"]), "new");
+        let said = String::from_utf8(
+            output(Command::new("sh").current_dir(&scratch.0).args(["-c", &script])).stderr,
+        )
+        .unwrap();
+        assert!(
+            said.contains("replaced since it ran") && !scratch.out("app.afdo").exists(),
+            "{script}: {said}"
+        );
+    }
+}
+
+#[test]
+fn a_fifo_that_nobody_writes_to_does_not_outlast_the_duration() {
+    let scratch = Scratch::new();
+    run(Command::new("mkfifo").arg(scratch.path("fifo")));
+    scratch.expect(1, "--input fifo --duration 100ms", &[]);
+}

@@ -33,10 +33,10 @@ fn each_event_has_its_own_counts_and_the_plain_name_follows_executions() {
     let events =
         json!([{"name": "branch-misses:u", "samples": 900}, {"name": "cpu-clock:u", "samples": 300}]);
     assert_eq!(scratch.summary()["events"], events);
-    let hot = ["busy.prof.txt.branch-misses_u", "busy.prof.txt.cpu-clock_u", "busy.prof.txt"]
+    let hot = ["busy.prof.txt.branch-misses", "busy.prof.txt.cpu-clock", "busy.prof.txt"]
         .map(|file| scratch.hot(file));
     assert_eq!(hot, [["hot_a"], ["hot_b"], ["hot_b"]]);
-    assert!(scratch.out("busy.afdo.branch-misses_u").exists());
+    assert!(scratch.out("busy.afdo.branch-misses").exists());
 
     scratch.expect(0, "--format llvm-text -e branch-misses --input data", &[]);
     assert_eq!(scratch.hot("busy.prof.txt"), ["hot_a"]);
@@ -71,7 +71,7 @@ fn several_events_are_recorded_live_each_at_its_own_rate() {
     scratch.expect(0, options, &[&busy(&[]), &"a"]);
     let samples = |index: usize| scratch.summary()["events"][index]["samples"].as_f64().unwrap();
     assert!((2.4..3.6).contains(&(samples(1) / samples(0))), "{:#}", scratch.summary());
-    for file in ["busy.prof.txt", "busy.prof.txt.cpu-clock_u", "busy.prof.txt.task-clock_freq_3000"] {
+    for file in ["busy.prof.txt", "busy.prof.txt.cpu-clock", "busy.prof.txt.task-clock"] {
         assert_eq!(scratch.hot(file), ["hot_a"]);
     }
 }
@@ -86,4 +86,28 @@ fn the_default_follows_the_machine_and_a_named_hardware_event_fails_with_the_rea
     }
     assert!(scratch.expect(1, "-e cpu-clock -b -- true", &[]).contains("no branch records"));
     assert!(scratch.expect(2, "-e cycels -- true", &[]).contains("no event or PMU called `cycels`"));
+}
+
+#[test]
+fn two_spellings_of_an_event_add_up_across_recordings() {
+    let scratch = Scratch::new();
+    scratch.write("one", &recording(&[(CPU_CLOCK, "hot_a", 60)], &["cpu-clock"]).0);
+    scratch.write("two", &recording(&[(CPU_CLOCK, "hot_b", 60)], &["cpu-clock:u"]).0);
+    scratch.expect(0, "--format llvm-text --input one --input two", &[]);
+    assert_eq!(scratch.hot("busy.prof.txt"), ["hot_a", "hot_b"]);
+}
+
+#[test]
+fn misses_never_take_the_plain_name_from_a_sparse_timer() {
+    let scratch = Scratch::new();
+    scratch.write("data", &recording(&[(CPU_CLOCK, "hot_b", 5), ((0, 5), "hot_a", 900)], &[]).0);
+    scratch.expect(0, "--input data", &[]);
+    assert_eq!(scratch.binary("busy")["files"], json!(["busy.afdo.branch-misses"]));
+}
+
+#[test]
+fn a_software_events_period_is_kept() {
+    let scratch = Scratch::new();
+    scratch.expect(1, "-e page-faults -c 40 --", &[&busy(&[]), &"idle", &"200"]);
+    assert!((1..30).contains(&scratch.summary()["samples"].as_u64().unwrap()), "{:#}", scratch.summary());
 }

@@ -150,6 +150,7 @@ impl Ingest {
         let news =
             self.recording.tally(std::mem::take(&mut self.attributor.counter), &mut self.finished.modules);
         self.finished.news.add(&news, 1.0);
+        self.attributor.processes.forget_modules();
         self.recording.store.sweep();
         self.modules_kept = self.recording.store.module_count();
     }

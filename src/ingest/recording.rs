@@ -13,7 +13,7 @@ use crate::binary::Module;
 use crate::binary::identity::BinaryId;
 use crate::counts::Method;
 use crate::perf::event::Event;
-use crate::perf::names::without_core_kind;
+use crate::perf::names::series_name;
 use crate::perf::sample::{self, Sample};
 use crate::process::resolve::{Miss, Resolver};
 use crate::process::store::Store;
@@ -176,7 +176,10 @@ impl Recording {
     }
 
     fn series(&self, index: usize, method: Method) -> Series {
-        Series { event: without_core_kind(&self.events[index].name), method }
+        Series {
+            event: series_name(&self.events[index].name, self.events.iter().map(|event| event.name.as_str())),
+            method,
+        }
     }
 
     fn wall_time(&mut self, time: u64) -> u64 {

@@ -8,7 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
+use rayon::prelude::*;
 
+use super::choice::Candidate;
 use crate::address::FileOffset;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
@@ -56,11 +58,13 @@ pub struct Builds {
     chosen: Vec<Arc<Binary>>,
     search: Search,
     open: BTreeMap<BinaryId, Open>,
+    /// What the next call of [`Self::export`] for a build gives, within one roll.
+    ahead: BTreeMap<BinaryId, anyhow::Result<Export>>,
 }
 
 impl Builds {
     pub fn new(chosen: Vec<Arc<Binary>>, search: Search) -> Self {
-        Self { chosen, search, open: BTreeMap::new() }
+        Self { chosen, search, open: BTreeMap::new(), ahead: BTreeMap::new() }
     }
 
     /// Takes a module that the recording has sampled.
@@ -77,6 +81,15 @@ impl Builds {
         self.open.get(id)?.module.file.as_ref().err()
     }
 
+    /// Exports the best series of each of `builds` that is open, side by side, for [`Self::export`] to hand out.
+    pub(super) fn export_ahead(&mut self, builds: &[&Candidate], options: &Options) {
+        let export = |(id, open): (&BinaryId, &mut Open)| {
+            let best = &builds.iter().find(|build| build.id == id)?.choices[0];
+            Some((id.clone(), open.export((best.counts, best.series.method), options, &self.search)))
+        };
+        self.ahead = self.open.par_iter_mut().filter_map(export).collect();
+    }
+
     /// Makes the files of one series of build `id`, which ran from `path`.
     pub fn export(
         &mut self,
@@ -84,14 +97,12 @@ impl Builds {
         (counts, method): (&Counts, Method),
         options: &Options,
     ) -> anyhow::Result<Export> {
-        // Counts are added up in 64 bits. No recording comes near, but a file of counts may claim anything.
-        let largest = counts.weights().map(|weight| weight.total()).sum::<f64>() / counts.unit();
-        ensure!(largest < 2f64.powi(56), "its stored counts are out of all proportion; record it again");
+        let mut ahead = self.ahead.remove(id);
         for _ in 0..2 {
             let (open, search) = self.get(id, path);
             let Ok(binary) = open.module.file.clone() else { break };
             let read = open.exporter.as_ref().map_or(binary, |exporter| exporter.binary().clone());
-            let export = open.exporter(search).and_then(|exporter| exporter.export(counts, method, options));
+            let export = ahead.take().unwrap_or_else(|| open.export((counts, method), options, search));
             if !is_overwritten(&read) {
                 // The next try looks for debug information again, which may have been installed by then.
                 open.exporter.take_if(|_| export.is_err());
@@ -168,6 +179,18 @@ impl Open {
     fn rest(&mut self) -> bool {
         self.exporter = None;
         self.still_runs() || self.module.file.is_err()
+    }
+
+    fn export(
+        &mut self,
+        (counts, method): (&Counts, Method),
+        options: &Options,
+        search: &Search,
+    ) -> anyhow::Result<Export> {
+        // Counts are added up in 64 bits. No recording comes near, but a file of counts may claim anything.
+        let largest = counts.weights().map(|weight| weight.total()).sum::<f64>() / counts.unit();
+        ensure!(largest < 2f64.powi(56), "its stored counts are out of all proportion; record it again");
+        self.exporter(search)?.export(counts, method, options)
     }
 
     fn exporter(&mut self, search: &Search) -> anyhow::Result<&mut Exporter> {

@@ -10,7 +10,15 @@ pub fn why_nothing(summary: &Summary, settings: &Settings) -> String {
         format!("\n  {} ({} samples): {}", binary.path, binary.samples, binary.advice.join("; "))
     });
     let cause = if !summary.binaries.is_empty() {
-        causes.collect()
+        let places = [
+            (summary.dropped.jit, "JIT code or other anonymous memory"),
+            (summary.dropped.kernel, "the kernel"),
+        ];
+        let most = places.into_iter().find(|&(samples, _)| samples > summary.samples / 2);
+        let most = most.map(|(samples, place)| {
+            format!("\n  {samples} of {} samples lie in {place}, which has no profile", summary.samples)
+        });
+        most.into_iter().chain(causes).collect()
     } else if summary.samples == 0 {
         " there are no samples. The program must be busy in user mode while it is recorded; record for longer, under load".into()
     } else if !summary.events.iter().any(|event| is_listed(&event.name, &settings.events)) {

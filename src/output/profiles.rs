@@ -20,6 +20,7 @@ use crate::binary::{Binary, Module};
 use crate::export::{Export, Options};
 use crate::format::Format;
 use crate::format::folded::Folded;
+use crate::perf::names::{is_listed, suitability};
 use crate::state::{Claim, Claims};
 use crate::tally::Tally;
 use crate::verdict::Verdict;
@@ -81,6 +82,12 @@ struct Roll<'a, 'b> {
     kept_read: usize,
 }
 
+impl Roll<'_, '_> {
+    fn has_names(&self, build: &Candidate) -> bool {
+        self.claims.get(&build.binary.path).is_some_and(|claim| claim.build == *build.id)
+    }
+}
+
 impl Profiles {
     pub fn new(settings: Settings) -> Self {
         let builds = Builds::new(settings.binaries.clone(), settings.search.clone());
@@ -120,8 +127,12 @@ impl Profiles {
         usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
         let mut roll = Roll { tally, claims, draft, folded: BTreeMap::new(), kept_read: 0 };
         // Of two paths with one file name, the more sampled comes first and gets it.
-        for mut builds in usable().filter_map(|build| by_path.remove(&build.binary.path)) {
-            order_by_right(&mut builds);
+        let mut by_path: Vec<_> = usable().filter_map(|build| by_path.remove(&build.binary.path)).collect();
+        by_path.iter_mut().for_each(|builds| order_by_right(builds));
+        let has_news = |build: &&Candidate| self.touched.contains(build.id) && !self.is_current(build, &roll);
+        let first: Vec<_> = by_path.iter().map(|builds| builds[0]).filter(has_news).take(KEPT_READ).collect();
+        self.builds.export_ahead(&first, &self.settings.export);
+        for builds in by_path {
             for build in builds {
                 if self.offer(build, &mut roll)? {
                     break;
@@ -183,16 +194,20 @@ impl Profiles {
         builds
     }
 
+    /// Whether exporting `build` again would change nothing.
+    fn is_current(&self, build: &Candidate, roll: &Roll) -> bool {
+        self.made.get(build.id).is_some_and(|made| {
+            (roll.has_names(build) || made.outcome.is_err())
+                && (!self.touched.contains(build.id) || made.digest == self.digest(build, roll.tally))
+        })
+    }
+
     /// Offers a build its path's file names, and says whether it now has them.
     fn offer(&mut self, build: &Candidate, roll: &mut Roll) -> io::Result<bool> {
         let path = &build.binary.path;
-        let has_names = roll.claims.get(path).is_some_and(|claim| claim.build == *build.id);
+        let has_names = roll.has_names(build);
         let is_touched = self.touched.contains(build.id);
-        let is_current = self.made.get(build.id).is_some_and(|made| {
-            (has_names || made.outcome.is_err())
-                && (!is_touched || made.digest == self.digest(build, roll.tally))
-        });
-        if is_current {
+        if self.is_current(build, roll) {
             return Ok(has_names);
         }
         self.exports += 1;
@@ -232,7 +247,11 @@ impl Profiles {
             let events = Vec::from_iter(self.events.iter().map(String::as_str));
             let suffixed =
                 (events.len() > 1).then(|| format!(".{}", event_suffix(&choice.series.event, &events)));
-            for suffix in best.is_none().then(String::new).into_iter().chain(suffixed) {
+            // A profile of misses or faults must not pass for one of executions, where those were recorded too.
+            let is_suited = |choice: &Choice| suitability(&choice.series.event) > 0;
+            let is_wanted = |event: &&str| suitability(event) > 0 && is_listed(event, &self.settings.events);
+            let is_plain = best.is_none() && (is_suited(choice) || !events.iter().any(is_wanted));
+            for suffix in is_plain.then(String::new).into_iter().chain(suffixed) {
                 for (format, bytes) in &export.files {
                     let name = format!("{}.{}{suffix}", claim.name, format.extension());
                     // After a resume the same counts mostly give the same file.

@@ -39,6 +39,8 @@ pub struct Publisher {
     profiled: Option<u64>,
     /// What a resume had to say.
     warning: Option<String>,
+    /// The few kinds of warning that have been said.
+    warned: BTreeSet<String>,
     rolls: u64,
     failed_rolls: u64,
 }
@@ -65,6 +67,7 @@ impl Publisher {
             has_news,
             profiled,
             warning,
+            warned: BTreeSet::new(),
             rolls,
             failed_rolls,
         })
@@ -110,7 +113,7 @@ impl Publisher {
             if is_conversion {
                 summary.error.get_or_insert(cause);
             } else {
-                summary.warnings.push(cause)
+                self.warn(&mut summary, cause);
             }
         }
         self.rolls += 1;
@@ -156,9 +159,10 @@ impl Publisher {
         summary.binaries = self.profiles.describe(tally, &claims);
         let size = roll.iter().filter_map(|name| draft.metadata(name)).map(|file| file.len()).sum();
         if size > self.folder.quota() {
-            summary
-                .warnings
-                .push(format!("the current files alone take {}, which is over --quota", ByteSize(size)));
+            self.warn(
+                &mut summary,
+                format!("the current files alone take {}, which is over --quota", ByteSize(size)),
+            );
         }
         if summary.error.is_none() && !self.has_result(&summary) {
             summary.error = Some(why_nothing(&summary, &self.profiles.settings));
@@ -178,6 +182,14 @@ impl Publisher {
         }
         self.claims = claims;
         Ok(summary)
+    }
+
+    /// Adds a warning to the summary, and says it the first time. Its numbers change with every roll.
+    fn warn(&mut self, summary: &mut Summary, warning: String) {
+        if self.warned.insert(warning.replace(|c: char| c.is_ascii_digit(), "")) {
+            log::warn!("{warning}");
+        }
+        summary.warnings.push(warning);
     }
 
     fn has_result(&self, summary: &Summary) -> bool {

@@ -44,6 +44,9 @@ const OPERATIONS: &[&[&str]] =
     &[&["loads", "load", "read"], &["stores", "store", "write"], &["prefetches", "prefetch"]];
 const RESULTS: &[&[&str]] = &[&["refs", "Reference", "ops", "access"], &["misses", "miss"]];
 
+/// The letters that may follow an event's colon.
+pub const MODIFIERS: &str = "ukhIGHpPDeSWb";
+
 fn number_of(name: &str, list: &[&[&str]]) -> Option<u64> {
     let position =
         list.iter().position(|spellings| spellings.iter().any(|known| known.eq_ignore_ascii_case(name)));
@@ -97,9 +100,9 @@ pub fn describe(kind: u32, config: u64) -> String {
     name.unwrap_or_else(|| format!("type{kind}-{config:#x}"))
 }
 
-/// The name under which an event's counts add up. Twins on a hybrid machine's kinds of core share
-/// one: `cpu_core/cycles/u` and `cpu_atom/cycles:u/` are both `cycles:u`.
-pub fn without_core_kind(name: &str) -> String {
+/// Twins on a hybrid machine's kinds of core share a name:
+/// `cpu_core/cycles/u` and `cpu_atom/cycles:u/` are both `cycles:u`.
+fn without_core_kind(name: &str) -> String {
     let parts = name.split_once('/').and_then(|(pmu, rest)| Some((pmu, rest.rsplit_once('/')?)));
     match parts {
         Some((pmu, (event, modifiers)))
@@ -112,12 +115,30 @@ pub fn without_core_kind(name: &str) -> String {
     }
 }
 
+/// The name under which the counts of `event` add up, with those of other recordings too. Modifiers and
+/// rates do not change what a sample in user mode means, so they go unless they tell it from `others`.
+pub fn series_name<'a>(event: &str, mut others: impl Iterator<Item = &'a str>) -> String {
+    let plain = |event: &str| {
+        let head = event.split([':', '/']).next().unwrap_or_default();
+        let is_modified =
+            |(_, letters): &(&str, &str)| letters.chars().all(|letter| MODIFIERS.contains(letter));
+        match parse(head) {
+            Some((kind, config)) => describe(kind, config),
+            _ => event.rsplit_once(':').filter(is_modified).map_or(event, |(name, _)| name).into(),
+        }
+    };
+    let event = without_core_kind(event);
+    let is_alike = |other: String| other != event && plain(&other) == plain(&event);
+    if others.any(|other| is_alike(without_core_kind(other))) { event } else { plain(&event) }
+}
+
 /// Whether the `-e` options `lists` are none, or name a recorded event, with or without its modifiers.
 pub fn is_listed(event: &str, lists: &[String]) -> bool {
     let event = without_core_kind(event);
     let bare = event.split([':', '/']).next().unwrap_or_default();
     let names_it = |name: &str| {
         without_core_kind(name) == event
+            || series_name(name, std::iter::empty()) == event
             || name == bare
             || parse(name).is_some_and(|known| Some(known) == parse(bare))
     };
@@ -173,6 +194,20 @@ mod tests {
         assert_eq!(without_core_kind("cpu_core/cycles:ppp/"), "cycles:ppp");
         assert_eq!(without_core_kind("cpu_atom/cycles/ppp"), "cycles:ppp");
         assert_eq!(without_core_kind("cs_etm/autofdo/u"), "cs_etm/autofdo/u");
+    }
+
+    #[test]
+    fn spellings_of_one_event_add_up_unless_a_recording_has_both() {
+        let alone = ["cpu-clock", "cpu-clock:uH", "cpu-clock/freq=99/u"]
+            .map(|name| series_name(name, [name, "cycles"].into_iter()));
+        assert_eq!(alone, ["cpu-clock"; 3]);
+        assert_eq!(series_name("cpu_atom/cpu-cycles/P", ["cpu_core/cpu-cycles/P"].into_iter()), "cycles");
+        assert_eq!(series_name("cycles:u", ["cycles:k"].into_iter()), "cycles:u");
+        assert_eq!(series_name("sched:sched_switch", std::iter::empty()), "sched:sched_switch");
+        assert!(
+            is_listed("br_inst_exec", &["br_inst_exec:pp".into()])
+                && is_listed("cpu-clock", &["cpu-clock:u".into()])
+        );
     }
 
     #[test]

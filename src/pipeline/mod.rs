@@ -83,7 +83,9 @@ impl Pipeline {
         let Settings { name, source, ingest, publish, folder, resume, interval, duration } = settings;
         let label = name.map(|name| name + ": ").unwrap_or_default();
         let out = folder.path.clone();
-        let is_live = matches!(source, Source::Live(..));
+        let (is_live, from_files) = (matches!(source, Source::Live(..)), matches!(source, Source::Files(_)));
+        // A stream is a running recorder until it ends.
+        let is_conversion = move |report: &Report| from_files || report.is_last && !is_live;
         let bounds = if matches!(source, Source::Files(_)) { Bounds::BATCH } else { Bounds::RECORDING };
         let publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
         let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
@@ -116,7 +118,7 @@ impl Pipeline {
         let ingest =
             spawn("ingest", &label, move || count(ingest, &messages, &recycle, &to_roller, &ingest_pulse))?;
         let roller = spawn("roller", &label, move || {
-            pool.install(|| roll(publisher, is_live, &jobs, &to_control, &roller_pulse))
+            pool.install(|| roll(publisher, is_conversion, &jobs, &to_control, &roller_pulse))
         })?;
 
         let display = terminal::Display::new(progress.clone());
@@ -230,7 +232,7 @@ fn count(
 
 fn roll(
     mut publisher: Publisher,
-    is_live: bool,
+    is_conversion: impl Fn(&Report) -> bool,
     jobs: &Receiver<Job>,
     summaries: &Sender<Summary>,
     pulse: &Pulse,
@@ -238,7 +240,7 @@ fn roll(
     while let Ok(Job { snapshot, report }) = pulse.waiting(|| jobs.recv()) {
         let preview = publisher.absorb(snapshot);
         if let Some(report) = report {
-            let is_conversion = report.is_last && !is_live;
+            let is_conversion = is_conversion(&report);
             let _ = summaries.send(publisher.roll(&preview, report, is_conversion));
         }
     }

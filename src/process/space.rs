@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use crate::perf::record::{FileDescription, Mmap};
 
@@ -38,6 +39,8 @@ pub struct MappedFile {
     pub backing: Backing,
     /// Its module, once the store has looked for the file.
     pub module: Cell<Option<ModuleKey>>,
+    /// When that file had last been written to, as the store saw it then.
+    pub written: Cell<Option<SystemTime>>,
 }
 
 impl MappedFile {
@@ -47,14 +50,22 @@ impl MappedFile {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         let anonymous = ["//anon", "/anon_hugepage", "/dev/zero", "/SYSV", "[anon", "[heap", "[stack"];
         let is_copy = name.rsplit('/').next().is_some_and(|last| last.contains(".buildid_"));
+        // Loaders unlink the files that they make on tmpfs or hugetlbfs, whose mount points vary.
+        let is_scratch = name.ends_with(" (deleted)")
+            && (starts(&["/dev/shm/"])
+                || name.rsplit_once('/').is_some_and(|(folder, _)| folder.contains("huge")));
         let backing = if name.is_empty() || starts(&anonymous) {
             Backing::Anonymous
-        } else if is_copy || starts(&["/memfd:", "/dev/hugepages/"]) || name.contains("/libhugetlbfs.tmp.") {
+        } else if is_copy
+            || is_scratch
+            || starts(&["/memfd:", "/dev/hugepages/"])
+            || name.contains("/libhugetlbfs.tmp.")
+        {
             Backing::Memory
         } else {
             Backing::File
         };
-        Self { description, backing, module: Cell::new(None) }
+        Self { description, backing, module: Cell::new(None), written: Cell::new(None) }
     }
 
     /// The path, without the kernel's remark that it has been deleted.

@@ -3,12 +3,14 @@
 //! Files stay open while a process maps them: by the time of a roll, the process, its container or the
 //! path may be gone.
 
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{anyhow, bail, ensure};
 use foldhash::{HashMap, HashSet};
@@ -17,6 +19,7 @@ use nix::sys::stat::{major, minor};
 use super::host;
 use super::space::{MappedFile, ModuleKey};
 use crate::address::Tid;
+use crate::binary::elf::Elf;
 use crate::binary::identity::{BinaryId, BuildId};
 use crate::binary::root::Root;
 use crate::binary::search::Search;
@@ -30,6 +33,8 @@ pub struct Provenance {
     pub live: bool,
     /// When it was last written to, if it is a file.
     pub modified: Option<SystemTime>,
+    /// When we began to read it, if it is a pipe.
+    pub started: Option<SystemTime>,
     /// The build ids in its header, by path.
     pub build_ids: HashMap<PathBuf, BuildId>,
 }
@@ -110,13 +115,19 @@ impl Store {
 
     /// Looks for `file`, unless it has been found already. An earlier failure may have been for want of a process.
     pub fn open(&mut self, file: &MappedFile, owner: Owner) -> ModuleKey {
-        if let Some(key) = file.module.get().filter(|key| self.modules[key].file.is_ok()) {
+        let written = |module: &Module| module.file.as_ref().ok()?.elf.file.metadata().ok()?.modified().ok();
+        // Without a build id, only its time shows that a file has been overwritten in place.
+        let is_current = |key: &ModuleKey| {
+            let module = &self.modules[key];
+            module.file.is_ok()
+                && (file.description.build_id.is_some() || written(module) == file.written.get())
+        };
+        if let Some(key) = file.module.get().filter(is_current) {
             return key;
         }
         let mut description = file.description.clone();
         // A stream may give the build id after the mapping, so it is looked up only now.
-        description.build_id =
-            description.build_id.or_else(|| self.provenance.build_ids.get(&description.path).cloned());
+        description.build_id = description.build_id.clone().or_else(|| self.listed_build_id(&description));
         let module = self.find(&MappedFile::new(description), owner);
         self.keys_given += 1;
         let key = *self.keys.entry(module.id.clone()).or_insert(ModuleKey(self.keys_given));
@@ -124,7 +135,40 @@ impl Store {
             self.modules.insert(key, Arc::new(module));
         }
         file.module.set(Some(key));
+        file.written.set(written(&self.modules[&key]));
         key
+    }
+
+    /// The build id that the recording's header lists for a file. perf reads those from the paths when it
+    /// ends, so a file that was replaced while it recorded is listed with the id of its successor.
+    fn listed_build_id(&self, description: &FileDescription) -> Option<BuildId> {
+        let id = self.provenance.build_ids.get(&description.path)?;
+        let is_successor = || {
+            let file = Root::Own.open(&description.path).ok()?;
+            let meta = file.metadata().ok()?;
+            let came = SystemTime::UNIX_EPOCH
+                + Duration::new(meta.ctime().try_into().ok()?, meta.ctime_nsec() as u32);
+            let is_it = || Elf::read(file.try_clone().ok()?).ok()?.build_id.map(|own| own.matches(id));
+            Some(came <= self.provenance.modified? && self.is_another_file(&file, description) && is_it()?)
+        };
+        (is_successor() != Some(true)).then(|| id.clone())
+    }
+
+    /// Whether `file` lies on the recorded device and is not the recorded inode. On another device it is a
+    /// copy, as when a recording is taken to another machine.
+    fn is_another_file(&self, file: &File, description: &FileDescription) -> bool {
+        file.metadata().is_ok_and(|meta| {
+            self.is_same_device(&meta, description)
+                && (meta.ino() != description.inode || is_reused(file, description))
+        })
+    }
+
+    fn is_same_device(&self, meta: &Metadata, description: &FileDescription) -> bool {
+        let device = (major(meta.dev()) as u32, minor(meta.dev()) as u32);
+        // Overlays and btrfs show one made-up device in mappings and another to stat. When live, a file on
+        // another device is no copy, but the host's namesake of a file in a container.
+        let both_made_up = (device.0, description.device.0) == (0, 0);
+        description.inode != 0 && (device == description.device || both_made_up || self.provenance.live)
     }
 
     fn find(&self, file: &MappedFile, owner: Owner) -> Module {
@@ -155,7 +199,15 @@ impl Store {
             recorded.is_some() || found.as_ref().is_ok_and(|binary| has_inode(binary, &file.description));
         let namesake = self.chosen.iter().find(|binary| binary.path.file_name() == file.path().file_name());
         let found = match namesake {
-            Some(binary) if !is_proven => return as_module(binary),
+            Some(binary) if !is_proven => {
+                if self.is_another_file(&binary.elf.file, &file.description) && binary.path == file.path() {
+                    let path = binary.path.display();
+                    log::warn!(
+                        "{path} has been replaced since it ran. The profile is right only if it is the same build"
+                    );
+                }
+                return as_module(binary);
+            }
             Some(binary) => Err(anyhow!(
                 "{} is another build: its id is {}, and the recorded one is {id}. Give --binary the build that ran",
                 binary.path.display(),
@@ -187,7 +239,7 @@ impl Store {
         }
         let at_path = read(owner.root, path, owner.root).and_then(|binary| self.check(file, binary));
         let Some(root) = seen_root.filter(|_| !at_path.as_ref().is_ok_and(is_proven)) else {
-            return at_path.map_err(|error| with_remedy(path, error));
+            return at_path.map_err(|error| with_remedy(file, error));
         };
         let is_it = |mmap: &Mmap| {
             mmap.file.path.as_os_str().as_encoded_bytes().starts_with(path.as_os_str().as_encoded_bytes())
@@ -195,9 +247,9 @@ impl Store {
         };
         let linked = host::links_to(owner.tid, is_it).map(|link| read(&Root::Own, &link, &root));
         let in_its_root = read(&root, path, &root).and_then(|binary| self.check(file, binary));
-        let pinned = linked.flatten().filter(|binary| !is_reused(binary, description));
+        let pinned = linked.flatten().filter(|binary| !is_reused(&binary.elf.file, description));
         let mut through_process = in_its_root.into_iter().chain(pinned);
-        through_process.find(is_proven).map_or(at_path.map_err(|error| with_remedy(path, error)), Ok)
+        through_process.find(is_proven).map_or(at_path.map_err(|error| with_remedy(file, error)), Ok)
     }
 
     /// Refuses a file at the recorded path that cannot be the one that ran.
@@ -212,18 +264,14 @@ impl Store {
             return Ok(binary);
         }
         let meta = binary.elf.file.metadata()?;
-        // On another device it is a copy, as when a recording is taken to another machine. When live, it is
-        // rather the host's namesake of a file in a container.
-        let same_device = self.provenance.live
-            || (major(meta.dev()) as u32, minor(meta.dev()) as u32) == description.device;
-        let rewritten = self
-            .provenance
-            .modified
-            .is_some_and(|recorded| meta.modified().is_ok_and(|built| built > recorded));
+        let is_after = |time: io::Result<SystemTime>, then: Option<SystemTime>| Some(time.ok()? > then?);
+        let Provenance { started, modified, .. } = self.provenance;
+        let overwritten = is_after(meta.modified(), modified) == Some(true)
+            || (is_after(meta.created(), started), is_after(meta.modified(), started))
+                == (Some(false), Some(true));
         if file.is_deleted()
-            || same_device
-                && description.inode != 0
-                && (meta.ino() != description.inode || rewritten || is_reused(&binary, description))
+            || self.is_another_file(&binary.elf.file, description)
+            || overwritten && self.is_same_device(&meta, description)
         {
             bail!("it has been replaced since it ran, and the recording has no build id to check it by");
         }
@@ -231,10 +279,14 @@ impl Store {
     }
 }
 
-fn with_remedy(path: &Path, error: anyhow::Error) -> anyhow::Error {
+fn with_remedy(file: &MappedFile, error: anyhow::Error) -> anyhow::Error {
+    let more = match file.description.build_id {
+        Some(_) => "its folder with --debug-dir",
+        None => "record with `perf record --buildid-mmap`",
+    };
     anyhow!(
-        "cannot use {}: {error:#}. Name the build that ran with --binary, or its folder with --debug-dir",
-        path.display()
+        "cannot use {}: {error:#}. Name the build that ran with --binary, or {more}",
+        file.path().display()
     )
 }
 
@@ -248,10 +300,10 @@ fn has_inode(binary: &Binary, description: &FileDescription) -> bool {
 }
 
 /// ext4 gives a rebuilt file the inode number of the one that the linker has just removed.
-fn is_reused(binary: &Binary, description: &FileDescription) -> bool {
+fn is_reused(file: &File, description: &FileDescription) -> bool {
     nix::ioctl_read!(get_version, b'v', 1, libc::c_long);
     let mut generation = 0;
     // SAFETY: FS_IOC_GETVERSION writes at most one long, and the descriptor is open.
-    let known = unsafe { get_version(binary.elf.file.as_raw_fd(), &mut generation) }.is_ok();
+    let known = unsafe { get_version(file.as_raw_fd(), &mut generation) }.is_ok();
     known && description.generation != 0 && generation as u32 != description.generation as u32
 }

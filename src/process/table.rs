@@ -199,6 +199,11 @@ impl Processes {
         was_last
     }
 
+    /// Forgets the modules that were last found, whose keys the store may be about to retire.
+    pub fn forget_modules(&mut self) {
+        self.by_pid.iter_mut().for_each(|(_, process)| process.recent = Default::default());
+    }
+
     /// Records were lost, and any of them may have been an mmap or an exec.
     pub fn distrust(&mut self) {
         self.by_pid.iter_mut().for_each(|(_, process)| (process.stale, process.read_at) = (true, None));

@@ -81,7 +81,11 @@ impl Attached {
             // The exec of a setuid program takes the events off a process, and a privileged recorder may put them back.
             let bare: Vec<_> =
                 self.0.iter().map(|&(pid, _)| pid).filter(|&pid| !sampler.is_watching(Some(pid))).collect();
-            if let Some(Err(error)) = (!bare.is_empty()).then(|| attach(&bare, sampler, feed)) {
+            if let Some(Err(error)) = (!bare.is_empty()).then(|| {
+                // Its children may still have theirs.
+                sampler.expect_duplicates();
+                attach(&bare, sampler, feed)
+            }) {
                 feed.warn(format!("{error:#}"));
             }
         }

@@ -211,6 +211,10 @@ pub fn attr(counter: &Counter, rate: Rate, sampling: &Sampling) -> perf_event_at
         }
         Rate::Period(period) => attr.sample_period = period,
     }
+    if counter.kind == sys::PERF_TYPE_SOFTWARE && !counter.is_timer() && attr.freq() == 0 {
+        // With this field, the kernel samples every occurrence of such an event, whatever its period.
+        attr.sample_type &= !u64::from(sys::PERF_SAMPLE_PERIOD);
+    }
     let has = |letter| counter.modifiers.contains(letter);
     // Only user code can be profiled, and a plain user may sample nothing else, so that is the default.
     if has('k') || has('h') {

@@ -28,6 +28,9 @@ const SMALLEST_RING: usize = 64 << 10;
 /// How long the kernel is given to stop throttling before the rate is halved again.
 const BACK_OFF_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A new rate does not reach the threads that have inherited an event already, so throttling may go on.
+const MAX_BACK_OFFS: u32 = 4;
+
 /// What a set of events is opened on.
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
@@ -113,7 +116,8 @@ pub struct Sampler {
     accepted: Option<HashMap<Tid, IdsByEventAndRing>>,
     lost_in_records: u64,
     lost_in_closed: u64,
-    backed_off: Option<Instant>,
+    /// How often the rate has been halved, and when last.
+    backed_off: Option<(u32, Instant)>,
 }
 
 impl Sampler {
@@ -146,12 +150,15 @@ impl Sampler {
             let (sample_type, branch_type, register_mask) =
                 (attr.sample_type, attr.branch_sample_type, attr.sample_regs_user);
             let name = counter.name.clone();
+            let weight =
+                (sample_type & u64::from(sys::PERF_SAMPLE_PERIOD) == 0).then_some(attr.sample_period);
             let event = Event {
                 name,
                 sample_type,
                 branch_type,
                 register_mask,
                 sample_id_all: true,
+                weight,
                 ..Event::default()
             };
             attrs.extend(events.add(event).map(|index| (index, attr, &counter.cpus)));
@@ -281,15 +288,20 @@ impl Sampler {
                 feed.push(stamp, record);
             });
         }
-        if throttled && self.backed_off.is_none_or(|then| then.elapsed() > BACK_OFF_INTERVAL) {
+        if throttled
+            && self
+                .backed_off
+                .is_none_or(|(times, then)| times < MAX_BACK_OFFS && then.elapsed() > BACK_OFF_INTERVAL)
+        {
             self.halve_rate();
-            feed.warn("the kernel throttled sampling, so the rate was lowered, and counts are weighted to match. Ask for less with -F or -c".into());
+            feed.warn("the kernel throttled sampling, so the rate was lowered where it can be, and counts are weighted to match. Ask for less with -F or -c".into());
         }
     }
 
     fn halve_rate(&mut self) {
-        self.backed_off = Some(Instant::now());
-        for Slot { attr, .. } in &mut self.slots {
+        self.backed_off = Some((self.backed_off.map_or(1, |(times, _)| times + 1), Instant::now()));
+        let has_period = |slot: &&mut Slot| slot.attr.sample_type & u64::from(sys::PERF_SAMPLE_PERIOD) != 0;
+        for Slot { attr, .. } in self.slots.iter_mut().filter(has_period) {
             // The two share a field.
             attr.sample_period = if attr.freq() == 1 {
                 attr.sample_freq.div_ceil(2)

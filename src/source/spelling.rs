@@ -67,7 +67,7 @@ pub fn parse(list: &str, machine: &Machine) -> anyhow::Result<Vec<Counter>> {
 }
 
 fn modifiers(letters: &str) -> anyhow::Result<&str> {
-    let unknown = letters.chars().find(|&letter| !"ukhIGHpPDeSWb".contains(letter));
+    let unknown = letters.chars().find(|&letter| !names::MODIFIERS.contains(letter));
     ensure!(
         unknown.is_none(),
         "`{letters}` is not a list of modifiers such as `u` or `pp`; tracepoints are not supported"

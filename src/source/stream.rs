@@ -1,9 +1,9 @@
 //! Reads what perf has recorded, from files or from a pipe that it is still writing to.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, SeekFrom};
+use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
@@ -30,10 +30,13 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 const PATIENCE: Duration = Duration::from_secs(2);
 const DEADLINE: Duration = Duration::from_secs(20);
 
+/// The same after any other stop, which perf may not have heard of.
+const SHORT_DEADLINE: Duration = Duration::from_millis(500);
+
 pub fn read_files(paths: &[PathBuf], feed: &mut Feed) -> anyhow::Result<()> {
     // A mistake in the last name should not show only after the first files have been read.
     for path in paths.iter().filter(|path| !is_pipe(path)) {
-        let size = open(path, feed)?.map_or(0, |recording| recording.size);
+        let Some(Recording { size, .. }) = open(path, feed)? else { return Ok(()) };
         feed.progress.total_bytes.fetch_add(size, Ordering::Relaxed);
     }
     for path in paths {
@@ -63,11 +66,14 @@ fn is_pipe(path: &Path) -> bool {
 }
 
 fn open(path: &Path, feed: &mut Feed) -> anyhow::Result<Option<Recording>> {
-    let opened = File::open(path).map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            anyhow!("{error}. perf lets only its own user read a recording: chown it")
+    // Opening a FIFO would otherwise wait for its writer, deaf to signals.
+    let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => {
+                anyhow!("{error}. perf lets only its own user read a recording: chown it")
+            }
+            _ => anyhow!("{error}. Give --input a file that `perf record` wrote"),
         }
-        _ => anyhow!("{error}. Give --input a file that `perf record` wrote"),
     });
     let name = path.display().to_string();
     opened
@@ -79,7 +85,7 @@ fn open(path: &Path, feed: &mut Feed) -> anyhow::Result<Option<Recording>> {
 struct Reader {
     file: File,
     is_pipe: bool,
-    /// When a stop was asked for, and when the last bytes came since.
+    /// Once a stop has been asked for, its deadline, and when the last bytes came since.
     stopping: Option<(Instant, Instant)>,
     /// The bytes that may still be read before a roll that was asked for.
     before_roll: Option<usize>,
@@ -94,15 +100,18 @@ impl Reader {
             match feed.request() {
                 // What the pipe holds was sent before the request, and belongs in the roll.
                 Some(Request::Roll) => self.before_roll = Some(if self.is_pipe { PIPE_BYTES } else { 0 }),
-                Some(Request::Stop { .. }) if self.is_pipe && self.stopping.is_none() => {
-                    self.stopping = Some((Instant::now(), Instant::now()));
+                Some(Request::Stop { interrupted }) if self.is_pipe && self.stopping.is_none() => {
+                    self.stopping = Some((
+                        Instant::now() + if interrupted { DEADLINE } else { SHORT_DEADLINE },
+                        Instant::now(),
+                    ));
                 }
                 Some(Request::Stop { .. }) => self.stopped = true,
                 None => {}
             }
             self.stopped |= self
                 .stopping
-                .is_some_and(|(asked, fed)| asked.elapsed() > DEADLINE || fed.elapsed() > PATIENCE);
+                .is_some_and(|(deadline, fed)| Instant::now() > deadline || fed.elapsed() > PATIENCE);
             if self.stopped {
                 return Ok(0);
             }
@@ -118,7 +127,7 @@ impl Reader {
             match ready.then(|| self.file.read(buffer)) {
                 Some(Ok(length)) => {
                     self.before_roll = self.before_roll.map(|left| left.saturating_sub(length));
-                    self.stopping = self.stopping.map(|(asked, _)| (asked, Instant::now()));
+                    self.stopping = self.stopping.map(|(deadline, _)| (deadline, Instant::now()));
                     feed.progress.bytes.fetch_add(length as u64, Ordering::Relaxed);
                     return Ok(length);
                 }
@@ -142,7 +151,7 @@ struct Recording {
     size: u64,
     /// Where its header says that the records end.
     end: Option<u64>,
-    modified: Option<SystemTime>,
+    provenance: Provenance,
 }
 
 impl Recording {
@@ -154,6 +163,7 @@ impl Recording {
             "it is a folder. If `perf record --threads` made it, record without that option"
         );
         let is_pipe = !meta.is_file();
+        let started = is_pipe.then(SystemTime::now);
         // Fewer, larger transfers. It fails harmlessly on anything but a pipe.
         let _ = fcntl(&file, FcntlArg::F_SETPIPE_SZ(PIPE_BYTES as i32));
         let mut reader = Reader {
@@ -175,15 +185,21 @@ impl Recording {
             return Ok(None);
         }
         let (modified, mut size) = (meta.modified().ok().filter(|_| !is_pipe), meta.len());
+        let provenance = Provenance { started, modified, ..Provenance::default() };
         if Layout::of(&start[..length])? == Layout::Pipe {
             let decoder = Decoder::new(header::Description::default(), length as u64);
-            return Ok(Some(Self { name, reader, decoder, size, end: None, modified }));
+            return Ok(Some(Self { name, reader, decoder, size, end: None, provenance }));
         }
         if is_pipe {
             // The build ids come last in a file, and are needed first.
-            let mut copy = tempfile::tempfile()?;
-            size = io::copy(&mut start.chain(&reader.file), &mut copy)
-                .context("cannot keep a copy of it. Use --input")?;
+            let (mut copy, mut buffer) = (tempfile::tempfile()?, start.to_vec());
+            buffer.resize(BUFFER_BYTES, 0);
+            while length > 0 {
+                copy.write_all(&buffer[..length]).context("cannot keep a copy of it. Use --input")?;
+                length = reader.read(&mut buffer, feed)?;
+            }
+            // What has come is still read, even after a stop.
+            (size, reader.stopped, reader.stopping) = (copy.stream_position()?, false, None);
             (reader.file, reader.is_pipe) = (copy, false);
         }
         let FileHeader { description, data } = FileHeader::parse(size, |range| {
@@ -197,7 +213,7 @@ impl Recording {
             decoder: Decoder::new(description, data.start),
             size,
             end: Some(data.end),
-            modified,
+            provenance,
         }))
     }
 
@@ -220,7 +236,7 @@ impl Recording {
             let fed = self.decoder.feed(&buffer[..filled], &mut |item| match item {
                 Item::Record(stamp, record) => feed.push(stamp, record),
                 Item::Round => feed.end_round(),
-                Item::Description(description) => feed.send(describe(description, self.modified)),
+                Item::Description(description) => feed.send(describe(description, &self.provenance)),
             });
             match fed {
                 Ok(used) => {
@@ -247,7 +263,7 @@ impl Recording {
     }
 }
 
-fn describe(description: &header::Description, modified: Option<SystemTime>) -> Input {
-    let provenance = Provenance { live: false, modified, build_ids: description.build_ids.clone() };
+fn describe(description: &header::Description, provenance: &Provenance) -> Input {
+    let provenance = Provenance { build_ids: description.build_ids.clone(), ..provenance.clone() };
     Input::Description(Description { events: description.events.list().to_vec(), provenance })
 }

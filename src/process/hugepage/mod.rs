@@ -132,7 +132,13 @@ impl Run<'_> {
             let high = low.checked_add(text.size)?;
             let at_low = PAGE_SIZES.iter().any(|page| start == low - low % page);
             let at_high = PAGE_SIZES.iter().any(|&page| Some(end) == high.checked_next_multiple_of(page));
-            let fits = (start >= low || at_low) && (end <= high || at_high) && start < high && end > low;
+            // A loader may move the read-only data below the text along with it.
+            let image = bias.wrapping_add(segments[0].address.0);
+            let from_image = start >= (image - image % PAGE_SIZES[0]).min(low) && self.address >= low;
+            let fits = (start >= low || at_low || from_image)
+                && (end <= high || at_high)
+                && start < high
+                && end > low;
             let origin = fits.then(|| Origin { file: file.clone(), zero: low.wrapping_sub(text.offset) })?;
             evidence
                 .same_bytes(&origin, self.address)

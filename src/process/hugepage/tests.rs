@@ -375,3 +375,13 @@ fn the_processs_bytes_overrule_the_shape() {
     assert_eq!(claimed(false, "F1000 H200000 F1000"), 0);
     assert_eq!(claimed(true, "F1000 H3000 F1000"), 0x3000);
 }
+
+#[test]
+fn read_only_data_may_be_moved_along_with_the_text() {
+    let mut both = process();
+    both.with(&[(0, 0x20_0000, 0x50_0000, false), (0x50_0000, 0x70_1000, 0x70_0000, true)]);
+    both.code(0x20_0000, 0xc0_0000, 0, "//anon").code(0xe0_0000, 0x1000, 0xbf_f000, APP);
+    let space = both.space.clone();
+    assert_eq!(deduce(&space, 0x80_0000, &mut both)[0].origin.zero, 0x20_1000);
+    assert!(deduce(&space, 0x30_0000, &mut both).is_empty());
+}
