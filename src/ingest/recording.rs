@@ -94,9 +94,14 @@ impl Recording {
         if let Some(stacks) = self.stacks.as_mut().filter(|_| by_context || !event.traces)
             && let Some(stack) = self.room.stack_of(sample, event)
         {
+            let mut noted = std::ptr::null();
             let mut locate = |address| {
                 let place = resolver.place(address)?;
-                if !self.in_stacks.contains_key(&place.module.id) {
+                // Neighbouring frames mostly share their module, and hashing a build id is slow.
+                let module = Arc::as_ptr(&place.module);
+                if std::mem::replace(&mut noted, module) != module
+                    && !self.in_stacks.contains_key(&place.module.id)
+                {
                     self.in_stacks.insert(place.module.id.clone(), place.module.clone());
                 }
                 Some(place)
