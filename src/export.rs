@@ -61,7 +61,7 @@ pub enum Compiler {
 }
 
 /// The result of an export.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Export {
     /// Each file's format and bytes. None is empty, and none is [`Format::Folded`].
     pub files: Vec<(Format, Vec<u8>)>,
@@ -112,6 +112,9 @@ impl Exporter {
     /// Builds the files that `options` ask for. A format that would be empty is left out, with advice; if
     /// that leaves none, the error gives the cause and the remedy.
     pub fn export(&mut self, counts: &Counts, method: Method, options: &Options) -> anyhow::Result<Export> {
+        if options.formats == [Format::Folded] {
+            return Ok(Export::default());
+        }
         let only_for_compilers = options.formats.iter().all(|format| format.is_for_compilers());
         if let Err(cause) = &self.debug_info {
             ensure!(!only_for_compilers, "{cause}");
