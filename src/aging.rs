@@ -192,3 +192,64 @@ fn retain(counts: &mut Counts, keep: impl Fn(&mut Weight) -> bool) {
     counts.contexts.retain(|_, runs| table(runs, &keep));
     counts.contexts.shrink_to_fit();
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::FileOffset;
+    use crate::counts::Method;
+    use crate::stack::tree::{Frame, Mark};
+    use crate::tally::Series;
+
+    /// Adds a build with `scale` samples at its first address, twice that at its second, and so on.
+    fn add(totals: &mut Tally, number: u8, addresses: u32, scale: u32, seen: u64) {
+        let mut counts = Counts::default();
+        for at in 1..=addresses {
+            let weight = Weight::of_sample((10 * at * scale).into(), false);
+            counts.hits.insert(FileOffset(at), weight);
+            counts.weight += weight;
+            counts.samples += u64::from(at * scale);
+        }
+        let series = [(Series { event: "e".into(), method: Method::Samples }, counts)].into();
+        let binary =
+            BinaryTally { first_seen: seen, last_seen: seen, series, ..BinaryTally::new(Path::new("/app")) };
+        let id = BinaryId::Code([number; 16]);
+        let frame = Frame { place: Some((&id, FileOffset(1))), mark: Mark::Seen };
+        Arc::make_mut(totals.trees.entry("e".into()).or_default()).insert([frame], Weight([1.0, 0.0]));
+        totals.add_binary(&id, &Arc::new(binary), 1.0);
+    }
+
+    fn entries(totals: &Tally) -> Vec<usize> {
+        totals.binaries.values().map(|binary| binary.entries()).collect()
+    }
+
+    #[test]
+    fn the_coldest_entries_go_and_their_weight_is_reported() {
+        let mut totals = Tally::default();
+        add(&mut totals, 1, 10, 1, 0);
+        Bounds { entries: 8, ..Bounds::RECORDING }.enforce(&mut totals, |_| false);
+        assert_eq!(
+            (entries(&totals), &totals.shed),
+            (vec![7], &Shed { entries: 3, counts: 6, ..Shed::default() })
+        );
+    }
+
+    #[test]
+    fn an_old_build_with_heavy_counts_cannot_starve_a_new_one() {
+        let mut totals = Tally::default();
+        add(&mut totals, 1, 100, 1000, 0);
+        add(&mut totals, 2, 100, 1, 2 * PAST);
+        add(&mut totals, 3, 5, 1, 2 * PAST);
+        Bounds { entries: 64, ..Bounds::RECORDING }.enforce(&mut totals, |_| false);
+        assert_eq!(entries(&totals), [14, 37, 5]);
+    }
+
+    #[test]
+    fn superseded_builds_go_with_their_stacks_unless_they_hold_the_files() {
+        let mut totals = Tally::default();
+        (1..=6).for_each(|number| add(&mut totals, number, number.into(), 1, number.into()));
+        Bounds::RECORDING.enforce(&mut totals, |id| *id == BinaryId::Code([1; 16]));
+        assert_eq!((entries(&totals), totals.trees["e"].entries()), (vec![1, 4, 5, 6], 4));
+        assert_eq!((totals.shed.builds, totals.dropped.retired), (2, 3 + 6));
+    }
+}

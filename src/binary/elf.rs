@@ -138,7 +138,7 @@ fn headers<H: FileHeader<Endian = Endianness>>(
         .chain(in_segments)
         .flat_map(|notes| notes.map_while(Result::ok))
         .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID)
-        .filter(|note| !note.desc().is_empty())
+        .filter(|note| (1..=BuildId::MAX_BYTES).contains(&note.desc().len()))
         .map(|note| BuildId(note.desc().into()));
     Ok((machine, build_id, segments.collect()))
 }

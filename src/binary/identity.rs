@@ -10,6 +10,9 @@ use md5::{Digest, Md5};
 pub struct BuildId(pub Arc<[u8]>);
 
 impl BuildId {
+    /// Far above any hash. Ids are compared and stored, so a longer note is not taken for one.
+    pub const MAX_BYTES: usize = 1024;
+
     /// Whether a recording that gives `recorded` means this build. perf has room for 20 bytes: it cuts
     /// longer ids, and before 5.11 it padded shorter ones with zeros.
     pub fn matches(&self, recorded: &Self) -> bool {

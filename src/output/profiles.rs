@@ -66,8 +66,8 @@ pub struct Profiles {
     made: BTreeMap<BinaryId, Made>,
     /// The builds whose counts may have changed since the last roll that was published.
     touched: BTreeSet<BinaryId>,
-    /// The builds that this run has counted anything of.
-    sampled: BTreeSet<BinaryId>,
+    /// The builds that this run has counted anything of, and whether it has made files of each.
+    sampled: BTreeMap<BinaryId, bool>,
     /// The events that have counts, which decide the suffixes of file names.
     events: Vec<String>,
 }
@@ -99,7 +99,7 @@ impl Profiles {
     pub fn note(&mut self, modules: Vec<Arc<Module>>) {
         for module in modules {
             self.touched.insert(module.id.clone());
-            self.sampled.insert(module.id.clone());
+            self.sampled.entry(module.id.clone()).or_default();
             self.builds.adopt(module);
         }
     }
@@ -110,7 +110,7 @@ impl Profiles {
         self.details.retain(&known);
         self.made.retain(|id, _| known(id));
         self.touched.retain(&known);
-        self.sampled.retain(&known);
+        self.sampled.retain(|id, _| known(id));
     }
 
     /// Adds to `draft` the files that `tally` changes, and to `claims` their names.
@@ -227,6 +227,7 @@ impl Profiles {
         let earlier = roll.claims.get(path).filter(|_| !has_names).into_iter().flat_map(|old| &old.files);
         earlier.filter(|file| !claim.files.contains(file)).for_each(|file| roll.draft.remove(file));
         roll.claims.insert(path.clone(), claim);
+        self.sampled.entry(build.id.clone()).and_modify(|has_files| *has_files = true);
         Ok(true)
     }
 
@@ -255,7 +256,7 @@ impl Profiles {
                 for (format, bytes) in &export.files {
                     let name = format!("{}.{}{suffix}", claim.name, format.extension());
                     // After a resume the same counts mostly give the same file.
-                    if self.sampled.contains(build.id) || !roll.draft.is_published(&name, bytes) {
+                    if self.sampled.contains_key(build.id) || !roll.draft.is_published(&name, bytes) {
                         roll.draft.add(&name, bytes)?;
                     }
                     claim.files.push(name);
@@ -313,10 +314,13 @@ impl Profiles {
         }
         let outcome = self.made.get(build.id).map(|made| &made.outcome);
         let fault = outcome.and_then(|outcome| outcome.as_ref().err()).or(self.builds.fault(build.id));
+        let has_new_files = self.sampled.get(build.id).copied();
         match (fault, outcome) {
             // Its counts are all that is wanted, or its files have all of them.
-            (Some(_), _)
-                if self.settings.counts_only || own.is_some() && !self.sampled.contains(build.id) => {}
+            (Some(_), _) if self.settings.counts_only || own.is_some() && has_new_files.is_none() => {}
+            (Some(cause), _) if own.is_some() && has_new_files == Some(true) => {
+                summary.advice.push(format!("its files lack the newest samples: {cause}"));
+            }
             (Some(cause), _) => (summary.verdict, summary.advice) = (Verdict::Unusable, vec![cause.clone()]),
             (_, Some(Ok(export))) if own.is_some() => {
                 summary.advice.extend(export.advice.iter().cloned());

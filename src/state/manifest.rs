@@ -85,7 +85,7 @@ impl TryFrom<String> for Id {
             let (kind, hex) = text.split_once(':')?;
             let bytes = from_hex(hex)?;
             match kind {
-                "build" => Some(BinaryId::Build(BuildId(bytes.into()))),
+                "build" if bytes.len() <= BuildId::MAX_BYTES => Some(BinaryId::Build(BuildId(bytes.into()))),
                 "code" => bytes.try_into().ok().map(BinaryId::Code),
                 "unread" => bytes.try_into().ok().map(BinaryId::Unread),
                 _ => None,

@@ -26,6 +26,8 @@ const HEADER: usize = 20;
 const CHECKED_FROM: usize = 16;
 /// Over twice what the largest totals take.
 const MAX_BYTES: u64 = 1 << 30;
+/// Parsed JSON takes several times its size.
+const MAX_MANIFEST: usize = 32 << 20;
 
 /// The files that one path has in the output folder.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use anyhow::{Context, ensure};
 use foldhash::HashMap;
 
 use super::manifest::{Manifest, SeriesEntry, TreeEntry};
-use super::{CHECKED_FROM, Claim, Claims, FILE, HEADER, MAGIC, MAX_BYTES, VERSION};
+use super::{CHECKED_FROM, Claim, Claims, FILE, HEADER, MAGIC, MAX_BYTES, MAX_MANIFEST, VERSION};
 use crate::address::FileOffset;
 use crate::binary::root::Root;
 use crate::counts::{Call, Counts, Run, Weight};
@@ -22,8 +22,6 @@ use crate::tally::{BinaryTally, Series, Tally};
 
 /// A larger file has its checksum tested before memory is found for it.
 const SMALL_FILE: u64 = 16 << 20;
-/// Parsed JSON takes several times its size.
-const MAX_MANIFEST: usize = 16 << 20;
 /// Events are looked up one by one, and stacks walked from their root.
 const MAX_EVENTS: usize = 4096;
 const MAX_DEPTH: u32 = 1 << 14;

@@ -4,10 +4,10 @@ use anyhow::ensure;
 use foldhash::HashMap;
 
 use super::manifest::{AnyPath, BinaryEntry, ClaimEntry, Id, Manifest, SeriesEntry, TreeEntry};
-use super::{CHECKED_FROM, Claims, HEADER, MAGIC, MAX_BYTES, VERSION};
+use super::{CHECKED_FROM, Claims, HEADER, MAGIC, MAX_BYTES, MAX_MANIFEST, VERSION};
 use crate::address::FileOffset;
 use crate::binary::identity::BinaryId;
-use crate::counts::{Counts, Run, Weight};
+use crate::counts::{Context, Counts, Run, Weight};
 use crate::stack::tree::CallTree;
 use crate::tally::{Series, Tally};
 
@@ -22,7 +22,7 @@ pub fn encode(tally: &Tally, claims: &Claims) -> anyhow::Result<Vec<u8>> {
     tally.trees.values().for_each(|tree| out.tree(tree));
     let mut bytes = out.0;
     ensure!(
-        bytes.len() as u64 <= MAX_BYTES,
+        bytes.len() as u64 <= MAX_BYTES && manifest.len() <= MAX_MANIFEST,
         "the counts are too large to store; profile fewer binaries at once"
     );
     let checksum = crc32fast::hash(&bytes[CHECKED_FROM..]);
@@ -38,7 +38,7 @@ fn manifest(tally: &Tally, claims: &Claims) -> Manifest {
         hits: counts.hits.len(),
         runs: counts.runs.len(),
         calls: counts.calls.len(),
-        contexts: counts.contexts.len(),
+        contexts: contexts(counts).count(),
     };
     let binaries = tally.binaries.iter().map(|(id, binary)| BinaryEntry {
         id: Id(id.clone()),
@@ -74,6 +74,10 @@ fn manifest(tally: &Tally, claims: &Claims) -> Manifest {
     }
 }
 
+fn contexts(counts: &Counts) -> impl Iterator<Item = (&Context, &HashMap<Run, Weight>)> {
+    counts.contexts.iter().filter(|(_, runs)| !runs.is_empty())
+}
+
 fn sorted_binaries(tree: &CallTree) -> Vec<&BinaryId> {
     let mut binaries = Vec::from_iter(tree.binaries());
     binaries.sort_unstable();
@@ -89,7 +93,7 @@ impl Tables {
         self.table(&counts.hits, |offset| [offset.0]);
         self.table(&counts.runs, run);
         self.table(&counts.calls, |call| [call.site.0, call.callee.0]);
-        let mut contexts = Vec::from_iter(&counts.contexts);
+        let mut contexts = Vec::from_iter(contexts(counts));
         contexts.sort_unstable_by_key(|&(context, _)| context);
         for (context, runs) in contexts {
             self.words([context.len() as u32, runs.len() as u32]);

@@ -4,6 +4,7 @@
 pub mod cgroup;
 pub mod compilers;
 pub mod recorded;
+pub mod deploys;
 pub mod recorder;
 pub mod stream;
 
