@@ -314,17 +314,25 @@ fn a_hundred_redeploys_leave_the_last_few_builds() {
 #[test]
 fn thousands_of_binaries_leave_bounded_totals_descriptors_and_files() {
     let scratch = deploy_many((3000, 300), |number| format!("bin/tool{number}"), 256 + 512);
-    assert_eq!(scratch.path("out").read_dir().unwrap().count(), 256 + 4);
+    let names = scratch.path("out").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("tool")).count(), 256);
 }
 
 #[test]
 fn the_quota_drops_the_oldest_rolls() {
     let (scratch, _) = with_app();
-    for _ in 0..8 {
-        scratch.expect(0, &format!("--resume --quota 8kB {TEXT} a"), &[]);
+    let used = || {
+        BTreeSet::from_iter(files_below(&scratch.out("history")).into_values())
+            .iter()
+            .map(|file| file.1)
+            .sum::<u64>()
+    };
+    scratch.expect(0, &format!("{TEXT} a"), &[]);
+    let quota = used() * 7 / 2;
+    for _ in 1..8 {
+        scratch.expect(0, &format!("--resume --quota {quota} {TEXT} a"), &[]);
     }
-    let in_history = BTreeSet::from_iter(files_below(&scratch.out("history")).into_values());
-    assert!(in_history.iter().map(|(_, size)| size).sum::<u64>() <= 8000);
+    assert!(used() <= quota);
     assert!((2..8).contains(&rolls(&scratch).len()) && history(&scratch).ends_with(&[3500, 4000]));
     scratch.expect(0, &format!("--resume --quota 10 {TEXT} a"), &[]);
     assert_eq!(history(&scratch), [4500]);

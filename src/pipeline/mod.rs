@@ -86,7 +86,12 @@ impl Pipeline {
         let (is_live, from_files) = (matches!(source, Source::Live(..)), matches!(source, Source::Files(_)));
         // A stream is a running recorder until it ends.
         let is_conversion = move |report: &Report| from_files || report.is_last && !is_live;
-        let bounds = if matches!(source, Source::Files(_)) { Bounds::BATCH } else { Bounds::RECORDING };
+        let bounds = if from_files {
+            Bounds::BATCH
+        } else {
+            return_freed_tables();
+            Bounds::RECORDING
+        };
         let publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
         let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
         let pool_label = label.clone();
@@ -184,6 +189,16 @@ impl Pipeline {
     /// Waits for its end.
     pub fn finish(self) -> anyhow::Result<Outcome> {
         self.control.join().map_err(died)?
+    }
+}
+
+/// glibc otherwise learns to keep freed blocks of up to 32 MiB, in each thread's arena. With full totals
+/// that is a third of our memory.
+fn return_freed_tables() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 1 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)] {
+        // SAFETY: it takes two integers, and locks the allocator itself.
+        unsafe { libc::mallopt(setting, bytes) };
     }
 }
 

@@ -3,8 +3,8 @@
 
 pub mod cgroup;
 pub mod compilers;
-pub mod recorded;
 pub mod deploys;
+pub mod recorded;
 pub mod recorder;
 pub mod stream;
 
