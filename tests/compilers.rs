@@ -110,7 +110,7 @@ fn gcc_promotes_the_hot_indirect_target_and_finds_the_hot_functions() {
         dump.lines().any(|line| line.starts_with(&format!(";; Function {name}")) && line.ends_with("(hot)"))
     };
     assert!(is_hot("scramble") && is_hot("spend") && !is_hot("complain"), "{dump}");
-    // GCC 11 promotes nothing with a sampled profile.
+    // GCC 11 gets no targets.
     assert!(build.release() == 11 || dump.contains("== halve"), "{dump}");
 }
 

@@ -227,6 +227,8 @@ impl<'a> Builder<'a> {
             for (location, mut calls) in node.calls {
                 let Some(line) = body.lines.get_mut(&location) else { continue };
                 match self.dialect {
+                    // GCC 11 reads past the end of its own record of a target, and now and then crashes.
+                    Dialect::Gcc(..=11) => calls.clear(),
                     Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains(&location)),
                     // As llvm-profgen does.
                     Dialect::Llvm { .. } if index == 0 => line.count = line.count.max(sum(&calls)),

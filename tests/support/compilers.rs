@@ -2,7 +2,7 @@
 //!
 //! A compiler accepts a profile that matches nothing without a word, so nothing less proves a profile right.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
@@ -44,10 +44,17 @@ impl Applied {
         // GCC's blocks take the largest count of their kind, and release 12 scales them to the head count.
         let slack = |count: u64| if marker == GCC_BLOCK { count / 50 } else { 0 };
         let is_seen = |count: u64| seen.range(count - slack(count)..=count + slack(count)).next().is_some();
+        // Inlined copies that are not inlined again are added up, and applied to the function itself.
+        let mut merged = BTreeMap::<String, u64>::new();
+        for record in &records {
+            *merged.entry(record.name.clone()).or_default() += record.counts.iter().max().unwrap_or(&0);
+        }
         let (mut names, mut missed, mut weight) = (Vec::new(), Vec::new(), 0);
         for Record { name, counts, .. } in records {
             let (sum, largest) = (counts.iter().sum::<u64>(), counts.iter().copied().max().unwrap_or(0));
-            if counts.iter().any(|count| *count > largest / 2 && is_seen(*count)) {
+            if counts.iter().any(|count| *count > largest / 2 && is_seen(*count))
+                || sum > 0 && seen.contains(&merged[&name])
+            {
                 weight += sum;
                 names.push(name);
             } else if sum > 0 {

@@ -4,28 +4,32 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tempfile::TempDir;
+use super::recorder::Scratch;
+use super::{output, program, project, run};
 
-use super::{project, record_branches, run};
-
-/// Everything lies in one temporary folder, where the program is called `app`.
-pub struct Recorded(TempDir);
+/// Everything lies in one scratch folder, where the program is called `app`.
+pub struct Recorded(Scratch);
 
 impl Recorded {
     /// Holds a copy of `binary`, and no recording yet.
     pub fn empty(binary: &Path) -> Self {
-        let recorded = Self(tempfile::tempdir().unwrap());
-        std::fs::copy(binary, recorded.binary()).unwrap();
-        recorded
+        let scratch = Scratch::new();
+        scratch.copy(binary, "app");
+        Self(scratch)
     }
 
     /// Records a copy of `binary`.
     pub fn new(binary: &Path, arguments: &[impl AsRef<OsStr>]) -> Self {
+        const BYTES_OF_1000_SAMPLES: u64 = 816_000;
         let recorded = Self::empty(binary);
-        let binary = recorded.binary();
-        let command: Vec<_> =
-            [binary.as_os_str()].into_iter().chain(arguments.iter().map(AsRef::as_ref)).collect();
-        record_branches(&recorded.data(), &["-n", "1000"], &command);
+        let mut command = Command::new(program("branch-data", "gcc", &["-lunicorn"]));
+        command.args(["-n", "1000"]).arg(recorded.data()).arg(recorded.binary()).args(arguments);
+        // On a loaded machine a short program can end before the recorder gets its turn.
+        let is_enough = |_| {
+            output(&mut command).status.success()
+                && recorded.data().metadata().unwrap().len() > BYTES_OF_1000_SAMPLES
+        };
+        assert!((0..10).any(is_enough), "cannot record {binary:?}");
         recorded
     }
 
@@ -36,7 +40,7 @@ impl Recorded {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.0.path(name)
     }
 
     pub fn binary(&self) -> PathBuf {
@@ -49,22 +53,20 @@ impl Recorded {
 
     /// The command that converts the recording.
     pub fn command(&self, options: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
-        command.arg("--input").arg(self.data()).arg("--binary").arg(self.binary());
-        command.arg("--out").arg(self.path("out")).args(options);
+        let mut command = self.0.command("--input perf.data --binary app");
+        command.args(options);
         command
     }
 
     /// Converts the recording, and returns the path of the file with `extension`.
     pub fn convert(&self, options: &[&str], extension: &str) -> PathBuf {
         run(&mut self.command(options));
-        self.path(&format!("out/app.{extension}")).canonicalize().expect(extension)
+        self.0.out(&format!("app.{extension}")).canonicalize().expect(extension)
     }
 
     /// The advice of the last conversion, one piece a line.
     pub fn advice(&self) -> String {
-        let summary: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(self.path("out/summary.json")).unwrap()).unwrap();
+        let summary = self.0.summary();
         let pieces = summary["binaries"][0]["advice"].as_array().unwrap();
         pieces.iter().map(|piece| format!("{}\n", piece.as_str().unwrap())).collect()
     }
