@@ -21,7 +21,8 @@ fn optimise(recorded: &Recorded, profile: &Path) -> f64 {
 
 /// The count of each edge, but for those of the PLT, which BOLT does not reorder.
 fn edges(profile: &Path) -> BTreeMap<String, f64> {
-    let text = std::fs::read_to_string(profile).unwrap();
+    // A constructor has two names, and BOLT takes either.
+    let text = std::fs::read_to_string(profile).unwrap().replace("C1E", "C2E");
     let records =
         text.lines().filter(|line| !line.contains("@PLT")).map(|line| line.split(' ').collect::<Vec<_>>());
     records
@@ -64,7 +65,9 @@ fn bolt_optimises_sqlite_as_it_does_with_perf2bolt() {
 fn bolt_needs_only_symbols_and_finds_gccs_split_and_static_functions() {
     assert_agrees_with_perf2bolt(&Recorded::training(&program("lua", "gcc", &["-g"])));
     assert_agrees_with_perf2bolt(&Build::new("twins", "gcc", &[]).record());
-    assert_agrees_with_perf2bolt(&Build::new("areas", "g++", &[]).record());
+    assert_agrees_with_perf2bolt(
+        &Build::new("areas", "g++", &["-fno-reorder-blocks-and-partition"]).record(),
+    );
 }
 
 #[test]

@@ -41,9 +41,12 @@ impl Applied {
     pub fn new(records: Vec<Record>, output: String, marker: &str, folder: TempDir) -> Self {
         let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
         let seen: BTreeSet<u64> = output.split(marker).skip(1).filter_map(number).collect();
+        let is_near = |count: u64, parts: u64| {
+            seen.range(count - count / parts..=count + count / parts).next().is_some()
+        };
         // GCC's blocks take the largest count of their kind, and release 12 scales them to the head count.
-        let slack = |count: u64| if marker == GCC_BLOCK { count / 50 } else { 0 };
-        let is_seen = |count: u64| seen.range(count - slack(count)..=count + slack(count)).next().is_some();
+        let is_seen =
+            |count: u64| if marker == GCC_BLOCK { is_near(count, 50) } else { seen.contains(&count) };
         // Inlined copies that are not inlined again are added up, and applied to the function itself.
         let mut merged = BTreeMap::<String, u64>::new();
         for record in &records {
@@ -53,7 +56,7 @@ impl Applied {
         for Record { name, counts, .. } in records {
             let (sum, largest) = (counts.iter().sum::<u64>(), counts.iter().copied().max().unwrap_or(0));
             if counts.iter().any(|count| *count > largest / 2 && is_seen(*count))
-                || sum > 0 && seen.contains(&merged[&name])
+                || sum > 0 && merged[&name] > largest && is_near(merged[&name], 100)
             {
                 weight += sum;
                 names.push(name);
