@@ -43,6 +43,8 @@ pub struct Options {
     pub qualified_names: bool,
     /// Keep a function's counts apart by caller, in LLVM's formats.
     pub context_sensitive: bool,
+    /// The event is misses, faults or the like, so its samples are written where they fell.
+    pub occurrences: bool,
 }
 
 /// A compiler that reads profiles.
@@ -174,7 +176,8 @@ impl Exporter {
     ) -> (Vec<Arc<Function>>, Code, Flow, Dropped) {
         let binary = self.binary.clone();
         if method == Method::Samples {
-            let flow = infer::infer(counts, &binary.elf, &self.symbols);
+            let estimate = if options.occurrences { infer::as_sampled } else { infer::infer };
+            let flow = estimate(counts, &binary.elf, &self.symbols);
             let ends =
                 flow.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
             let (functions, code) =

@@ -144,6 +144,7 @@ fn publish_settings(output: &OutputArgs) -> anyhow::Result<publish::Settings> {
             gcc_version: output.gcc_version,
             qualified_names: output.qualified_names,
             context_sensitive: output.context_sensitive,
+            occurrences: false,
         },
         events: Vec::new(),
         min_mapped: output.min_mapped.unwrap_or(95.0),

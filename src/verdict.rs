@@ -56,10 +56,10 @@ pub struct Assessment {
 
 /// Judges counts by themselves, without the binary, in one pass over them.
 pub fn assess(counts: &Counts, method: Method) -> Assessment {
-    let samples = counts.samples;
+    let (samples, noun) = (counts.samples, if method == Method::Traces { "traces" } else { "samples" });
     if samples < LEAST_SAMPLES {
         let advice = format!(
-            "only {samples} samples, where {LEAST_SAMPLES} are needed; record for longer, while it is busy"
+            "only {samples} {noun}, where {LEAST_SAMPLES} are needed; record for longer, while it is busy"
         );
         return Assessment { verdict: Verdict::Unusable, settled_percent: 0.0, advice: vec![advice] };
     }
@@ -76,7 +76,7 @@ pub fn assess(counts: &Counts, method: Method) -> Assessment {
     };
     let or_trace = if method == Method::Samples { ", or record with --trace" } else { "" };
     let advice =
-        format!("its {} samples {cause}; record about {times} times as long{or_trace}", HumanCount(samples));
+        format!("its {} {noun} {cause}; record about {times} times as long{or_trace}", HumanCount(samples));
     Assessment { verdict: Verdict::Thin, settled_percent, advice: vec![advice] }
 }
 

@@ -37,6 +37,8 @@ fn each_event_has_its_own_counts_and_the_plain_name_follows_executions() {
         .map(|file| scratch.hot(file));
     assert_eq!(hot, [["hot_a"], ["hot_b"], ["hot_b"]]);
     assert!(scratch.out("busy.afdo.branch-misses").exists());
+    let misses = std::fs::read_to_string(scratch.out("busy.prof.txt.branch-misses")).unwrap();
+    assert!(misses.lines().skip(1).all(|line| line.ends_with(": 900")), "{misses}");
 
     scratch.expect(0, "--format llvm-text -e branch-misses --input data", &[]);
     assert_eq!(scratch.hot("busy.prof.txt"), ["hot_a"]);

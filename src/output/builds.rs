@@ -10,15 +10,15 @@ use std::sync::Arc;
 use anyhow::{anyhow, ensure};
 use rayon::prelude::*;
 
-use super::choice::Candidate;
+use super::choice::{Candidate, Choice};
 use crate::address::FileOffset;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
 use crate::binary::{Binary, Module};
-use crate::counts::{Counts, Method};
 use crate::export::{Export, Exporter, Options};
 use crate::format::folded;
+use crate::perf::names::suitability;
 
 /// Finds build `id` from stored counts alone: among the user's `chosen` binaries, at the `path` that it
 /// ran from, or where `search` looks.
@@ -85,7 +85,7 @@ impl Builds {
     pub(super) fn export_ahead(&mut self, builds: &[&Candidate], options: &Options) {
         let export = |(id, open): (&BinaryId, &mut Open)| {
             let best = &builds.iter().find(|build| build.id == id)?.choices[0];
-            Some((id.clone(), open.export((best.counts, best.series.method), options, &self.search)))
+            Some((id.clone(), open.export(best, options, &self.search)))
         };
         self.ahead = self.open.par_iter_mut().filter_map(export).collect();
     }
@@ -94,7 +94,7 @@ impl Builds {
     pub fn export(
         &mut self,
         (id, path): (&BinaryId, &Path),
-        (counts, method): (&Counts, Method),
+        choice: &Choice,
         options: &Options,
     ) -> anyhow::Result<Export> {
         let mut ahead = self.ahead.remove(id);
@@ -102,7 +102,7 @@ impl Builds {
             let (open, search) = self.get(id, path);
             let Ok(binary) = open.module.file.clone() else { break };
             let read = open.exporter.as_ref().map_or(binary, |exporter| exporter.binary().clone());
-            let export = ahead.take().unwrap_or_else(|| open.export((counts, method), options, search));
+            let export = ahead.take().unwrap_or_else(|| open.export(choice, options, search));
             if !is_overwritten(&read) {
                 // The next try looks for debug information again, which may have been installed by then.
                 open.exporter.take_if(|_| export.is_err());
@@ -183,14 +183,15 @@ impl Open {
 
     fn export(
         &mut self,
-        (counts, method): (&Counts, Method),
+        Choice { series, counts, .. }: &Choice,
         options: &Options,
         search: &Search,
     ) -> anyhow::Result<Export> {
         // Counts are added up in 64 bits. No recording comes near, but a file of counts may claim anything.
         let largest = counts.weights().map(|weight| weight.total()).sum::<f64>() / counts.unit();
         ensure!(largest < 2f64.powi(56), "its stored counts are out of all proportion; record it again");
-        self.exporter(search)?.export(counts, method, options)
+        let options = Options { occurrences: suitability(&series.event) == 0, ..options.clone() };
+        self.exporter(search)?.export(counts, series.method, &options)
     }
 
     fn exporter(&mut self, search: &Search) -> anyhow::Result<&mut Exporter> {

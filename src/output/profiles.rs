@@ -270,11 +270,7 @@ impl Profiles {
 
     fn export(&mut self, build: &Candidate, choice: &Choice, roll: &mut Roll) -> anyhow::Result<Export> {
         let (options, tally) = (&self.settings.export, roll.tally);
-        let mut export = self.builds.export(
-            (build.id, &build.binary.path),
-            (choice.counts, choice.series.method),
-            options,
-        )?;
+        let mut export = self.builds.export((build.id, &build.binary.path), choice, options)?;
         if !options.formats.contains(&Format::Folded) {
             return Ok(export);
         }

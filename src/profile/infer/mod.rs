@@ -29,10 +29,7 @@ const RETIRED_TOGETHER: f64 = 4.0;
 /// The executions that best explain the samples in `counts`.
 pub fn infer(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
     let unit = counts.unit();
-    let mut hits: Vec<_> = (counts.hits.iter())
-        .filter_map(|(&offset, weight)| Some((elf.link_address(offset)?, weight.total() / unit)))
-        .collect();
-    hits.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    let mut hits = sorted_hits(counts, elf);
     let mut seen: Vec<_> = (counts.calls.iter())
         .filter_map(|(call, weight)| {
             Some((elf.link_address(call.site), elf.link_address(call.callee)?, weight.total() / unit))
@@ -74,8 +71,24 @@ pub fn infer(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
         count: whole(calls.count),
     }));
     hits.retain(|&(address, _)| calls::containing(&functions, address).is_none());
-    add_undecoded(&hits, symbols, &mut flow);
+    add_each(&hits, symbols, &mut flow, |samples| whole(samples / RETIRED_TOGETHER));
     flow
+}
+
+/// The samples themselves, for an event such as cache misses, which does not flow from block to block.
+pub fn as_sampled(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
+    let mut flow = Flow::default();
+    add_each(&sorted_hits(counts, elf), symbols, &mut flow, |samples| samples.round().max(1.0) as u64);
+    flow
+}
+
+fn sorted_hits(counts: &Counts, elf: &Elf) -> Vec<(LinkAddress, f64)> {
+    let unit = counts.unit();
+    let mut hits: Vec<_> = (counts.hits.iter())
+        .filter_map(|(&offset, weight)| Some((elf.link_address(offset)?, weight.total() / unit)))
+        .collect();
+    hits.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    hits
 }
 
 /// The functions that hold `addresses`, in order and apart.
@@ -88,11 +101,11 @@ fn function_ranges(mut addresses: Vec<LinkAddress>, symbols: &Symbols) -> Vec<st
     ranges
 }
 
-/// Where instructions are not known, each sampled address stands for itself, and a function's first for its head.
-fn add_undecoded(hits: &[(LinkAddress, f64)], symbols: &Symbols, flow: &mut Flow) {
+/// Lets each sampled address stand for itself, and a function's first for its head.
+fn add_each(hits: &[(LinkAddress, f64)], symbols: &Symbols, flow: &mut Flow, count_of: fn(f64) -> u64) {
     let mut entered = None;
     for &(address, samples) in hits {
-        let count = whole(samples / RETIRED_TOGETHER);
+        let count = count_of(samples);
         flow.ranges.push(Range { first: address, last: address, count });
         if let Some(to) = symbols.containing(address).map(|symbol| symbol.start)
             && entered.replace(to) != Some(to)
