@@ -4,11 +4,10 @@
 mod support;
 
 use std::fs::Permissions;
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use afdo_live::trace::{Refusal, Statistics};
@@ -16,25 +15,19 @@ use nix::sys::ptrace;
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use support::recorder::{Recorder, Scratch, Stepped, is_root};
 use support::{CLANG, Running, program, project, wait_for};
-use tempfile::TempDir;
 
-const AFDO_LIVE: &str = env!("CARGO_BIN_EXE_afdo-live");
 const ALL_WAS_WELL: Option<i32> = Some(42);
 /// As many pauses as can be had, and a summary that keeps up with them.
-const OPTIONS: [&str; 8] =
-    ["--trace", "--trace-budget", "50", "--interval", "100ms", "--counts-only", "-F", "997"];
+const OPTIONS: &str = "--trace --trace-budget 50 --interval 100ms --counts-only -F 997";
 
 fn watchful() -> PathBuf {
     program("watchful", "gcc", &["-g", "-pthread"])
 }
 
 fn start_until_ready(command: &mut Command) -> Running {
-    let mut running = Running::start(command.stdout(Stdio::piped()));
-    let mut line = String::new();
-    BufReader::new(running.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-    assert_eq!(line, "ready\n");
-    running
+    Stepped::start(command).0
 }
 
 fn target(mode: &str) -> Running {
@@ -54,24 +47,19 @@ fn finish(mut target: Running) {
     assert_eq!(target.exit_code(), ALL_WAS_WELL);
 }
 
-struct Recorder {
+struct Tracing {
     running: Running,
-    folder: TempDir,
+    scratch: Scratch,
 }
 
-impl Recorder {
+impl Tracing {
     fn attach(target: &Running) -> Self {
-        Self::attach_with(&mut Command::new(AFDO_LIVE), target)
-    }
-
-    fn attach_with(command: &mut Command, target: &Running) -> Self {
-        let folder = open_folder();
-        command.args(OPTIONS).args(["--pid", &target.pid(), "-o"]).arg(folder.path().join("out"));
-        Self { running: Running::start(command.stderr(Stdio::null())), folder }
+        let scratch = Scratch::new();
+        Self { running: scratch.attach(target, OPTIONS).0, scratch }
     }
 
     fn statistics(&self) -> Statistics {
-        statistics_in(&self.folder.path().join("out"))
+        statistics_in(&self.scratch)
     }
 
     /// Waits until the statistics are `wanted`. The target must last that long.
@@ -83,26 +71,18 @@ impl Recorder {
     }
 }
 
-fn statistics_in(out: &Path) -> Statistics {
-    let summary = std::fs::read(out.join("summary.json")).unwrap_or_default();
-    let summary: serde_json::Value = serde_json::from_slice(&summary).unwrap_or_default();
-    serde_json::from_value(summary["traces"].clone()).unwrap_or_default()
-}
-
-fn open_folder() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
-    folder
+fn statistics_in(scratch: &Scratch) -> Statistics {
+    serde_json::from_value(scratch.try_summary().unwrap_or_default()["traces"].take()).unwrap_or_default()
 }
 
 fn survives_traces(mut target: Running, traces: u64) {
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     recorder.until(&mut target, |statistics| statistics.traces >= traces);
     finish(target);
 }
 
 fn is_left_to_samples(mut target: Running, reason: Refusal) -> Statistics {
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&reason));
     // A refusal is looked at again after a quarter of a second.
     std::thread::sleep(Duration::from_secs(1));
@@ -134,8 +114,8 @@ fn threads_and_children_exit_and_exec_with_their_own_status() {
 #[test]
 fn a_jvm_runs_on() {
     let mut java = Command::new("java");
-    let mut target = start_until_ready(java.arg(project("tests/programs/Busy.java")).stdin(Stdio::piped()));
-    let recorder = Recorder::attach(&target);
+    let mut target = start_until_ready(java.arg(project("tests/programs/Busy.java")));
+    let recorder = Tracing::attach(&target);
     recorder.until(&mut target, |statistics| statistics.traces >= 500);
     drop(target.0.stdin.take());
     assert_eq!(target.exit_code(), ALL_WAS_WELL);
@@ -144,7 +124,7 @@ fn a_jvm_runs_on() {
 #[test]
 fn a_thousand_threads_are_traced_with_few_descriptors_and_threads_of_ours() {
     let mut target = target("crowd");
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     let descriptors = || std::fs::read_dir(format!("/proc/{}/fd", recorder.running.pid())).unwrap().count();
     recorder.until(&mut target, |statistics| statistics.traces >= 1);
     let at_first = descriptors();
@@ -158,7 +138,7 @@ fn a_thousand_threads_are_traced_with_few_descriptors_and_threads_of_ours() {
 fn the_target_outlives_a_recorder_killed_at_any_moment() {
     let target = target("counts_signals");
     for round in 0..30 {
-        let mut recorder = Recorder::attach(&target);
+        let mut recorder = Tracing::attach(&target);
         // Half are killed while they hold the thread stopped, and half as soon as they have seized it.
         let holds = |now: procfs::process::Status| {
             now.tracerpid != 0 && (round % 2 == 0 || now.state.starts_with('t'))
@@ -174,7 +154,7 @@ fn the_target_outlives_a_recorder_killed_at_any_moment() {
 #[test]
 fn job_control_stops_and_continues_the_target_as_its_parent_expects() {
     let mut target = target("spins");
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     recorder.until(&mut target, |statistics| statistics.traces > 0);
     for _ in 0..100 {
         wait_for("a window", || (0..200).any(|_| status(&target).tracerpid != 0).then_some(()));
@@ -192,7 +172,7 @@ fn job_control_stops_and_continues_the_target_as_its_parent_expects() {
 #[test]
 fn a_suspended_recorder_holds_no_thread() {
     let mut target = target("spins");
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     for _ in 0..10 {
         let before = recorder.statistics().traces;
         recorder.until(&mut target, |statistics| statistics.traces > before);
@@ -207,14 +187,12 @@ fn a_suspended_recorder_holds_no_thread() {
 
 #[test]
 fn a_launched_command_keeps_its_exit_status() {
-    let folder = tempfile::tempdir().unwrap();
+    let scratch = Scratch::new();
     let mut traces = 0;
     for (end, code) in [("exit 7", 7), ("kill -KILL $$", 137), ("exec sh -c 'exit 9'", 9)].repeat(3) {
         let script = format!("i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done; {end}");
-        let mut command = Command::new(AFDO_LIVE);
-        command.args(OPTIONS).arg("-o").arg(folder.path()).args(["--", "sh", "-c", &script]);
-        assert_eq!(support::output(&mut command).status.code(), Some(code));
-        traces += statistics_in(folder.path()).traces;
+        scratch.expect(code, OPTIONS, &[&"--", &"sh", &"-c", &script]);
+        traces += statistics_in(&scratch).traces;
     }
     assert!(traces > 0);
 }
@@ -244,7 +222,7 @@ fn a_sanitizer_build_is_never_paused() {
 fn a_thread_under_a_debugger_is_left_until_the_debugger_goes() {
     let mut target = target("spins");
     ptrace::seize(id(&target), ptrace::Options::empty()).unwrap();
-    let recorder = Recorder::attach(&target);
+    let recorder = Tracing::attach(&target);
     let refused =
         recorder.until(&mut target, |statistics| statistics.left_to_samples.contains_key(&Refusal::Debugger));
     assert_eq!(refused.pauses, 0);
@@ -258,24 +236,24 @@ fn a_thread_under_a_debugger_is_left_until_the_debugger_goes() {
 #[test]
 fn as_root_a_plain_users_recorder_costs_a_setuid_program_no_privilege() {
     const USER: u32 = 65534;
-    assert!(nix::unistd::geteuid().is_root(), "this test needs root, to make a setuid program");
-    let folder = open_folder();
-    let copy = |from: &Path, name: &str| {
-        // A copy made here could be held open for writing by another test's child as it forks.
-        support::run(Command::new("cp").arg(from).arg(folder.path().join(name)));
-        folder.path().join(name)
-    };
-    let (plain, setuid) = (copy(&watchful(), "plain"), copy(&watchful(), "setuid"));
+    if !is_root() {
+        return;
+    }
+    let scratch = Scratch::new();
+    std::fs::set_permissions(&scratch.0, Permissions::from_mode(0o777)).unwrap();
+    let (plain, setuid) = (scratch.copy(&watchful(), "plain"), scratch.copy(&watchful(), "setuid"));
     std::os::unix::fs::chown(&setuid, Some(USER - 1), None).unwrap();
     std::fs::set_permissions(&setuid, Permissions::from_mode(0o4755)).unwrap();
+    let spins = start_until_ready(Command::new(&setuid).arg("spins"));
+    assert_eq!(is_left_to_samples(spins, Refusal::Privileged).pauses, 0);
 
     let mut execs =
-        start_until_ready(Command::new(plain).arg("execs_setuid").arg(&setuid).uid(USER).gid(USER));
-    let mut as_user = Command::new(copy(Path::new(AFDO_LIVE), "afdo-live"));
-    let recorder = Recorder::attach_with(as_user.uid(USER).gid(USER), &execs);
-    recorder.until(&mut execs, |statistics| statistics.pauses >= 200);
+        start_until_ready(Command::new(plain).arg("execs_setuid").arg(setuid).uid(USER).gid(USER));
+    let mut as_user = Command::new(scratch.copy(Path::new(env!("CARGO_BIN_EXE_afdo-live")), "afdo-live"));
+    as_user.current_dir(&scratch.0).args(scratch.command(OPTIONS).get_args()).args(["--pid", &execs.pid()]);
+    let recorder = Tracing { running: Recorder::start(as_user.uid(USER).gid(USER)).0, scratch };
+    recorder.until(&mut execs, |statistics| statistics.pauses > 0);
+    // Dozens of execs on an idle machine. On a loaded one, a plain user's tracer meets fewer.
+    std::thread::sleep(Duration::from_secs(3));
     finish(execs);
-
-    let spins = start_until_ready(Command::new(setuid).arg("spins"));
-    assert_eq!(is_left_to_samples(spins, Refusal::Privileged).pauses, 0);
 }

@@ -8,25 +8,25 @@ use std::sync::mpsc;
 
 use afdo_live::address::{Pid, Tid};
 use afdo_live::trace::{Settings, Tracer};
-use support::{CLANG, CLANG_FLAGS, Running, program, project, run, similarity, wait_for};
+use support::recorder::{Scratch, Stepped};
+use support::{CLANG, CLANG_FLAGS, program, project, run, similarity, wait_for};
 
 #[test]
 fn a_launched_command_is_traced_by_default_and_close_to_exact_counts() {
     let (lua, input) = (program("lua", CLANG, CLANG_FLAGS), project("tests/programs/lua/train.lua"));
     let exact = run(Command::new(project("scripts/exact-profile")).args([&lua, &input]));
-    let out = tempfile::tempdir().unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
-    command.args(["-e", "cpu-clock:u", "--format", "llvm-text", "-o"]).arg(out.path());
-    run(command.arg("--").args([&lua, &input]).arg("5"));
-    let score = similarity(exact.lines().next().unwrap().as_ref(), &out.path().join("lua.prof.txt"));
+    let scratch = Scratch::new();
+    scratch.expect(0, "-e cpu-clock:u --format llvm-text --", &[&lua, &input, &"5"]);
+    assert_eq!(scratch.binary("lua")["method"], "traces");
+    let score = similarity(exact.lines().next().unwrap().as_ref(), &scratch.out("lua.prof.txt"));
     assert!(score >= 85.0, "the similarity is {score}%");
 }
 
 #[test]
 fn weights_follow_cpu_time_whatever_the_budget_and_the_cost_stays_within_it() {
     let weight_per_second = |budget: f64| {
-        let target =
-            Running::start(Command::new(program("watchful", "gcc", &["-g", "-pthread"])).arg("spins"));
+        let Stepped(target) =
+            Stepped::start(Command::new(program("watchful", "gcc", &["-g", "-pthread"])).arg("spins"));
         let id = target.0.id();
         let (sender, traces) = mpsc::channel();
         let sink = move |trace: &afdo_live::trace::Trace| {

@@ -77,7 +77,8 @@ impl Thread {
             return Next::Forget;
         };
         let (run_before, last_ran) = *self.run.get_or_insert_with(|| {
-            (self.accounted, self.earned_at) = (times.run, times.run);
+            // A first pause for free would take short-lived threads over the budget.
+            (self.accounted, self.earned_at) = (times.run, times.run + interval / 2);
             (times.run, Instant::now())
         });
         let progress = times.run.saturating_sub(run_before);
