@@ -151,12 +151,16 @@ impl Publisher {
             self.stored != Some(tally.samples) || has_settled || !draft.is_empty() || claims != self.claims;
         let stores = may_store && is_new;
         let files = claims.values().flat_map(|claim| claim.files.iter().map(String::as_str));
-        let mut roll: Vec<_> = files.chain([state::FILE]).collect();
+        let mut roll: Vec<_> = files.chain([state::FILE, detail::FILE]).collect();
         if stores {
             draft.add(state::FILE, &state::encode(tally, &claims).map_err(io::Error::other)?)?;
         }
         summary.counts_stored = stores || self.stored == Some(tally.samples);
         summary.binaries = self.profiles.describe(tally, &claims);
+        let detail = serde_json::to_vec(&self.profiles.details.detail)?;
+        if !draft.is_published(detail::FILE, &detail) {
+            draft.add(detail::FILE, &detail)?;
+        }
         let size = roll.iter().filter_map(|name| draft.metadata(name)).map(|file| file.len()).sum();
         if size > self.folder.quota() {
             self.warn(
@@ -216,10 +220,6 @@ impl Publisher {
         let written = |name: &str| draft.metadata(name)?.modified().ok();
         let metrics = metrics::render(self.folder.path(), summary, &activity, written);
         draft.add(metrics::FILE, metrics.as_bytes())?;
-        let detail = serde_json::to_vec(&self.profiles.details.detail)?;
-        if !draft.is_published(detail::FILE, &detail) {
-            draft.add(detail::FILE, &detail)?;
-        }
         draft.add(summary::FILE, (serde_json::to_string_pretty(summary)? + "\n").as_bytes())
     }
 }
