@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashSet;
+
 use crate::binary::identity::BinaryId;
-use crate::counts::Counts;
+use crate::counts::{Counts, Method};
 use crate::perf::names::{is_listed, suitability};
 use crate::tally::{BinaryTally, Series};
 use crate::verdict::{self, Assessment, Verdict};
@@ -35,7 +37,9 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
     let mut choices: Vec<_> = binary
         .series
         .iter()
-        .filter(|(series, _)| is_listed(&series.event, lists))
+        .filter(|(series, counts)| {
+            is_listed(&series.event, lists) && is_representative(binary, series, counts)
+        })
         .map(|(series, counts)| Choice { series, counts, assessment: verdict::assess(counts, series.method) })
         .collect();
     choices.sort_by_key(|choice| Reverse(rank(choice)));
@@ -47,6 +51,19 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
         }
     });
     choices
+}
+
+/// Whether `counts` are not traces that miss most of the time that the samples beside them show. That
+/// happens when the busiest threads cannot be traced, or end too soon.
+fn is_representative(binary: &BinaryTally, series: &Series, counts: &Counts) -> bool {
+    const NEIGHBOURHOOD: u32 = 512;
+    let sampled = Series { method: Method::Samples, ..series.clone() };
+    let samples = binary.series.get(&sampled).filter(|samples| samples.samples >= verdict::LEAST_SAMPLES);
+    let Some(samples) = samples.filter(|_| series.method == Method::Traces) else { return true };
+    let traced: HashSet<_> =
+        counts.runs.keys().flat_map(|run| [run.from, run.to]).map(|at| at.0 / NEIGHBOURHOOD).collect();
+    let near = samples.hits.iter().filter(|(at, _)| traced.contains(&(at.0 / NEIGHBOURHOOD)));
+    near.map(|(_, weight)| weight.total()).sum::<f64>() > samples.weight.total() / 2.0
 }
 
 /// A build that a profile is wanted of.
@@ -71,4 +88,29 @@ pub(super) fn order_by_right(builds: &mut [&Candidate]) {
         let still_runs = latest - build.binary.last_seen < ROLLBACK;
         Reverse((build.verdict(), still_runs, build.binary.first_seen, build.id))
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::FileOffset;
+    use crate::counts::{Run, Weight};
+
+    #[test]
+    fn traces_give_way_to_samples_only_if_they_miss_most_of_the_time() {
+        let method_for = |traced: u32| {
+            let weight = Weight([500.0; 2]);
+            let mut counts = Counts { samples: 1000, weight, ..Counts::default() };
+            counts.hits.insert(FileOffset(0x1010), weight);
+            let mut binary = BinaryTally::new("/app".as_ref());
+            binary
+                .series
+                .insert(Series { event: "cpu-clock".into(), method: Method::Samples }, counts.clone());
+            let [from, to] = [traced + 0x20, traced].map(FileOffset);
+            counts.runs.insert(Run { from, to, end: from }, weight);
+            binary.series.insert(Series { event: "cpu-clock".into(), method: Method::Traces }, counts);
+            choose(&binary, &[])[0].series.method
+        };
+        assert_eq!([method_for(0x1000), method_for(0x9000)], [Method::Traces, Method::Samples]);
+    }
 }
