@@ -31,9 +31,9 @@ const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
 /// The length of a trace, in the interpreter's units. It sets the length of a pause.
-const TRACE_LENGTH: u32 = 9000;
+const TRACE_LENGTH: u32 = 7500;
 /// What a CPU takes over a trace of that length. It keeps weights in the scale of nanoseconds.
-const TYPICAL_CYCLES: f64 = 3000.0;
+const TYPICAL_CYCLES: f64 = 2500.0;
 /// The CPU time from opening a window to the pause.
 const PERIOD: Duration = Duration::from_micros(100);
 /// The same for a first window that listens for ignored signals before a pause could divert one.
@@ -44,6 +44,8 @@ const WINDOW_LIFE: Duration = Duration::from_millis(50);
 /// Measured in a virtual machine, where both are dearest.
 const INTERRUPT_COST: Duration = Duration::from_micros(15);
 const RESUME_COST: Duration = Duration::from_micros(30);
+/// What else it loses to each trace, as to cold caches: the gap between the reckoned and the felt cost.
+const AFTERMATH: Duration = Duration::from_micros(130);
 
 /// Why a shift ended.
 pub(super) enum Shift {
@@ -277,7 +279,7 @@ impl Pauser {
         let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
         let busy = used + times.waited.saturating_sub(before.waited);
         let pause = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
-        let cost = pause + interrupts_cost(used, period) + RESUME_COST;
+        let cost = pause + interrupts_cost(used, period) + RESUME_COST + AFTERMATH;
         self.mean_cost = (self.mean_cost * 31 + cost) / 32;
         let interval = self.mean_cost.div_f64(self.settings.budget);
         thread.charge(times.run, interval);
