@@ -27,28 +27,35 @@ pub fn generate(what: Generated) -> io::Result<Vec<u8>> {
 fn man_page(command: clap::Command, out: &mut dyn Write) -> io::Result<()> {
     let mut command = command.disable_help_subcommand(true).disable_colored_help(true);
     command.build();
-    let man = Man::new(command.clone()).manual("User Commands");
+    let man = Man::new(command.clone());
     man.render_title(out)?;
     man.render_name_section(out)?;
-    let usage = command.render_usage().to_string();
-    let calls: Vec<_> = usage.trim_start_matches("Usage:").lines().map(str::trim).collect();
-    verbatim("SYNOPSIS", &calls.join("\n"), out)?;
+    section("SYNOPSIS", &usage(&command), out)?;
     man.render_options_section(out)?;
     for task in command.get_subcommands() {
         let mut page = Vec::new();
         Man::new(task.clone()).render_options_section(&mut page)?;
         let about = task.get_about().map(ToString::to_string).unwrap_or_default();
-        let usage = task.clone().render_usage().to_string();
-        let introduction = format!("{}\n\n{about}", usage.trim_start_matches("Usage: "));
-        verbatim(&format!("THE {} TASK", task.get_name().to_uppercase()), &introduction, out)?;
+        let heading = format!("THE {} TASK", task.get_name().to_uppercase());
+        section(&heading, &format!("{}\n{about}", usage(task)), out)?;
         out.write_all(String::from_utf8_lossy(&page).replace("\n.SH ", "\n.SS ").as_bytes())?;
     }
     let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-    verbatim("EXAMPLES", examples.trim_start_matches("Examples:\n"), out)
+    let examples = roman(examples.trim_start_matches("Examples:\n"));
+    Roff::new().control("SH", ["EXAMPLES"]).control("nf", []).text([examples]).to_writer(out)
 }
 
-fn verbatim(heading: &str, text: &str, out: &mut dyn Write) -> io::Result<()> {
+/// The ways to call `command`, with spaces at which a long one can be wrapped.
+fn usage(command: &clap::Command) -> String {
+    command.clone().render_usage().to_string().trim_start_matches("Usage:").replace('|', " | ")
+}
+
+/// A section with a paragraph for each line of `text`.
+fn section(heading: &str, text: &str, out: &mut dyn Write) -> io::Result<()> {
     let mut roff = Roff::new();
-    roff.control("SH", [heading]).control("nf", []).text([roman(text)]).control("fi", []);
-    out.write_all(roff.to_roff().as_bytes())
+    roff.control("SH", [heading]);
+    for line in text.lines() {
+        roff.control("PP", []).text([roman(line.trim())]);
+    }
+    roff.to_writer(out)
 }

@@ -16,6 +16,11 @@ pub const LEAST_SAMPLES: u64 = 100;
 /// A profile that has settled by this percentage is good.
 pub const SETTLED: f64 = 90.0;
 
+/// Executions are estimated from plain samples, which magnifies their chance error. Until there are plenty,
+/// a profile must have settled further.
+const PLENTY_OF_PLAIN_SAMPLES: u64 = 5000;
+const SETTLED_EARLY: f64 = 97.0;
+
 /// Fewer samples can agree and yet miss code that takes 1% of the time, one time in twenty.
 const LEAST_FOR_GOOD: u64 = 300;
 
@@ -65,13 +70,17 @@ pub fn assess(counts: &Counts, method: Method) -> Assessment {
     }
     // Rounded, so that the order in which a table is summed cannot show.
     let settled_percent = (1000.0 * (1.0 - sampling_error(counts, method))).round() / 10.0;
-    if settled_percent >= SETTLED && samples >= LEAST_FOR_GOOD {
+    let plenty = if method == Method::Samples { PLENTY_OF_PLAIN_SAMPLES } else { 0 };
+    let goal = if samples < plenty { SETTLED_EARLY } else { SETTLED };
+    if settled_percent >= goal && samples >= LEAST_FOR_GOOD {
         return Assessment { verdict: Verdict::Good, settled_percent, advice: Vec::new() };
     }
-    let to_settle = ((100.0 - settled_percent) / (100.0 - SETTLED)).powf(CONVERGENCE);
-    let times = to_settle.max(LEAST_FOR_GOOD as f64 / samples as f64).ceil().max(2.0);
+    let to_settle = |goal: f64| ((100.0 - settled_percent) / (100.0 - goal)).powf(CONVERGENCE);
+    let to_have = |wanted: u64| wanted as f64 / samples as f64;
+    let times = to_settle(SETTLED).max(to_have(plenty)).min(to_settle(SETTLED_EARLY));
+    let times = times.max(to_have(LEAST_FOR_GOOD)).ceil().max(2.0);
     let cause = match settled_percent < SETTLED {
-        true => format!("are {settled_percent:.0}% settled, and {SETTLED}% is good"),
+        true => format!("are {}% settled, and {SETTLED}% is good", settled_percent.floor()),
         false => "are too few to show rarer code".into(),
     };
     let or_trace = if method == Method::Samples { ", or record with --trace" } else { "" };
@@ -114,5 +123,7 @@ fn sampling_error(counts: &Counts, method: Method) -> f64 {
         }
     };
     // Each misplaced share is counted twice, and two halves lie twice as far apart as their sum from the truth.
-    blocks.values().map(apart).sum::<f64>() / 4.0
+    let error = blocks.values().map(apart).sum::<f64>() / 4.0;
+    // That fails as most blocks come down to one sample: halves with nothing in common give 1/2, and show nothing.
+    error + 8.0 * (error - 0.25).max(0.0).powi(2)
 }

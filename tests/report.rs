@@ -22,7 +22,7 @@ fn recorded(binary: &std::path::Path, name: &str) -> Scratch {
     let copy = scratch.copy(binary, name);
     let target = Running::start(Command::new(&copy).args(["mutual", "600000"]));
     let recorder = scratch.attach(&target, "-F 4000 --call-graph dwarf,512");
-    for samples in [300, 1000] {
+    for samples in [300, 5000] {
         let least = scratch.try_summary().map_or(0, |summary| summary["samples"].as_u64().unwrap()) + samples;
         scratch.roll_until(&recorder.0, Signal::SIGUSR1, |summary| summary["samples"].as_u64() > Some(least));
     }
@@ -229,7 +229,7 @@ fn the_man_page_has_every_option_and_the_shells_complete_them() {
     let bash = "source $0; COMP_WORDS=(afdo-live report --ht); COMP_CWORD=2;
         $(complete -p afdo-live | grep -o '_afdo[a-z_-]*') afdo-live --ht report; echo $COMPREPLY";
     assert_eq!(run(Command::new("bash").args(["-c", bash]).arg(generate("bash"))), "--html\n");
-    let fish = "source $argv[1]; complete -C 'afdo-live --format llvm-'";
-    assert!(run(Command::new("fish").args(["-N", "-c", fish]).arg(generate("fish"))).contains("llvm-text"));
+    let fish = "source $argv[1]; complete -C 'afdo-live report --ht'";
+    assert!(run(Command::new("fish").args(["-N", "-c", fish]).arg(generate("fish"))).contains("--html"));
     run(Command::new("zsh").arg("-n").arg(generate("zsh")));
 }

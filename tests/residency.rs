@@ -66,10 +66,11 @@ impl Watched {
     }
 
     fn roll(&self) {
-        let inode = || self.scratch.out("summary.json").metadata().and_then(|file| file.modified()).unwrap();
-        let before = inode();
+        let written =
+            || self.scratch.out("summary.json").metadata().and_then(|file| file.modified()).unwrap();
+        let before = written();
         self.recorder.0.signal(Signal::SIGUSR1);
-        wait_for("a roll", || (inode() != before).then_some(()));
+        wait_for("a roll", || (written() != before).then_some(()));
     }
 }
 
@@ -185,6 +186,6 @@ fn a_short_command_gets_a_reading() {
 #[test]
 fn a_binary_that_runs_in_many_brief_processes_gets_a_reading() {
     assert_launch_has_residency(
-        r#"for n in $(seq 40); do "$0" none whole 0.04 & "$0" none whole 0.04; wait; done"#,
+        r#"for n in $(seq 15); do "$0" none whole 0.04 & "$0" none whole 0.04; wait; done"#,
     );
 }

@@ -48,8 +48,17 @@ fn under_a_hundred_samples_is_unusable_however_well_they_agree() {
 
 #[test]
 fn a_small_program_settles_long_before_a_large_one() {
-    assert_eq!([verdict(10, 500), verdict(5000, 5000)], [Verdict::Good, Verdict::Thin]);
+    assert_eq!([verdict(2, 1000), verdict(5000, 5000)], [Verdict::Good, Verdict::Thin]);
+    assert_eq!([verdict(100, 2000), verdict(100, 5000)], [Verdict::Thin, Verdict::Good]);
     assert_eq!(verdict(5000, 100_000), Verdict::Good);
+}
+
+#[test]
+fn samples_that_hardly_repeat_are_not_called_half_settled() {
+    let shares = vec![1e-5; 100_000];
+    let counts = draw(&shares, 300, 1, true);
+    let settled = assess(&counts, Method::Samples).settled_percent;
+    assert!((settled - true_percent(&counts, &shares)).abs() < 5.0, "{settled}");
 }
 
 #[test]

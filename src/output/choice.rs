@@ -82,11 +82,17 @@ impl Candidate<'_> {
 
 /// Sorts the builds of one path by their right to its file names: the newest of those with the best
 /// verdict comes first. So a deploy takes over once its profile is as good, and so does a rollback.
-pub(super) fn order_by_right(builds: &mut [&Candidate]) {
+pub(super) fn order_by_right(builds: &mut [&Candidate], holder: Option<&BinaryId>) {
+    // A verdict wavers near its threshold, which must not hand the names back to an older build.
+    let held_since =
+        builds.iter().find(|build| Some(build.id) == holder).map(|build| build.binary.first_seen);
+    let older = builds.iter().filter(|build| Some(build.binary.first_seen) <= held_since);
+    let holders_verdict = older.map(|build| build.verdict()).max();
     let latest = builds.iter().map(|build| build.binary.last_seen).max().unwrap_or(0);
     builds.sort_by_key(|build| {
         let still_runs = latest - build.binary.last_seen < ROLLBACK;
-        Reverse((build.verdict(), still_runs, build.binary.first_seen, build.id))
+        let verdict = holders_verdict.filter(|_| Some(build.id) == holder).unwrap_or(build.verdict());
+        Reverse((verdict, still_runs, build.binary.first_seen, build.id))
     });
 }
 
@@ -112,5 +118,26 @@ mod tests {
             choose(&binary, &[])[0].series.method
         };
         assert_eq!([method_for(0x1000), method_for(0x9000)], [Method::Traces, Method::Samples]);
+    }
+
+    #[test]
+    fn a_new_build_keeps_the_names_when_its_verdict_wavers() {
+        let ids = [1, 2].map(|byte| BinaryId::Code([byte; 16]));
+        let tallies = [(0, 10), (10, 20)].map(|(first_seen, last_seen)| BinaryTally {
+            first_seen,
+            last_seen,
+            ..BinaryTally::new("/app".as_ref())
+        });
+        let (series, counts) = (Series { event: String::new(), method: Method::Samples }, Counts::default());
+        let [old, new] = [(0, Verdict::Good), (1, Verdict::Thin)].map(|(n, verdict)| {
+            let assessment = Assessment { verdict, settled_percent: 0.0, advice: Vec::new() };
+            let choices = vec![Choice { series: &series, counts: &counts, assessment }];
+            Candidate { id: &ids[n], binary: &tallies[n], choices }
+        });
+        for (holder, winner) in [(None, old.id), (Some(old.id), old.id), (Some(new.id), new.id)] {
+            let mut builds = [&old, &new];
+            order_by_right(&mut builds, holder);
+            assert_eq!(builds[0].id, winner);
+        }
     }
 }

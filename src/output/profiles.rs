@@ -128,7 +128,10 @@ impl Profiles {
         let mut roll = Roll { tally, claims, draft, folded: BTreeMap::new(), kept_read: 0 };
         // Of two paths with one file name, the more sampled comes first and gets it.
         let mut by_path: Vec<_> = usable().filter_map(|build| by_path.remove(&build.binary.path)).collect();
-        by_path.iter_mut().for_each(|builds| order_by_right(builds));
+        for builds in &mut by_path {
+            let holder = roll.claims.get(&builds[0].binary.path).map(|claim| &claim.build);
+            order_by_right(builds, holder);
+        }
         let has_news = |build: &&Candidate| self.touched.contains(build.id) && !self.is_current(build, &roll);
         let first: Vec<_> = by_path.iter().map(|builds| builds[0]).filter(has_news).take(KEPT_READ).collect();
         self.builds.export_ahead(&first, &self.settings.export);

@@ -40,9 +40,9 @@ pub fn on_recording(summary: &Summary) -> Vec<String> {
     if summary.stacks.total > 0 {
         let share = |stacks| percent(ratio(stacks, summary.stacks.total));
         facts.push(format!(
-            "{} of stacks complete ({} joined)",
+            "{} of stacks complete, {} lengthened by joining",
             share(summary.stacks.complete),
-            share(summary.stacks.joined)
+            share(summary.stacks.joined.saturating_add(summary.stacks.partly_joined))
         ));
     }
     facts.extend((!summary.finished).then(|| "still recording at this roll".into()));
