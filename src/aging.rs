@@ -41,6 +41,24 @@ pub fn fade(totals: &mut Tally, news: &Tally, half_life: Duration) {
                 *weight = weight.scaled(factor);
                 weight.total() > faint
             });
+            // Counts of a better method that is recorded no more would otherwise be published for good.
+            let outweighed = (old.weight.total() + new.weight.total()) / 16.0;
+            Arc::make_mut(binary).series.retain(|other, counts| {
+                if other.event != series.event
+                    || other.method <= series.method
+                    || fresh.series.contains_key(other)
+                {
+                    return true;
+                }
+                let stays = counts.weight.total() * factor > outweighed;
+                if stays {
+                    let unfaded = std::mem::take(counts);
+                    counts.add(&unfaded, factor);
+                } else {
+                    totals.dropped.retired += counts.samples;
+                }
+                stays
+            });
             let leader = for_stacks.entry(&series.event).or_insert((0, factor));
             if new.samples > leader.0 && news.trees.contains_key(&series.event) {
                 *leader = (new.samples, factor);

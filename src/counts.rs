@@ -117,6 +117,9 @@ pub struct Counts {
     pub samples: u64,
     /// Their weight.
     pub weight: Weight,
+    /// Nanoseconds of CPU time while tracing was on: what the traces stand for, or what the samples beside
+    /// them show. The two tell how much the traces missed. Never scaled.
+    pub traced_time: u64,
     /// Weight by sampled address.
     pub hits: HashMap<FileOffset, Weight>,
     /// Weight by taken branch. Empty for [`Method::Samples`].
@@ -136,6 +139,7 @@ impl Counts {
     /// Adds `other`, with its weights multiplied by `factor`.
     pub fn add(&mut self, other: &Self, factor: f64) {
         self.samples = self.samples.saturating_add(other.samples);
+        self.traced_time = self.traced_time.saturating_add(other.traced_time);
         self.weight += other.weight.scaled(factor);
         add_table(&mut self.hits, &other.hits, factor);
         add_table(&mut self.runs, &other.runs, factor);

@@ -33,6 +33,7 @@ pub struct Settings {
 pub fn run(settings: Settings) -> anyhow::Result<Summary> {
     let Settings { mut inputs, publish, folder } = settings;
     let mut publisher = Publisher::new(publish, Folder::open(folder)?, Bounds::BATCH, false)?;
+    publisher.adds_to_own = inputs.iter().any(|(_, path)| publisher.owns(path));
     inputs.sort_by(|a, b| a.1.cmp(&b.1).then(a.0.total_cmp(&b.0)));
     let lanes: Vec<_> = inputs.par_chunks(inputs.len().div_ceil(LANES).max(1)).map(add_up).collect();
     let (mut sum, mut warnings) = (Tally::default(), Vec::new());
@@ -49,7 +50,7 @@ pub fn run(settings: Settings) -> anyhow::Result<Summary> {
         )
     });
     let preview = publisher.absorb(Snapshot { news: sum, ..Snapshot::default() });
-    Ok(publisher.roll(&preview, Report { warnings, error, is_last: true, ..Report::default() }, true))
+    Ok(publisher.roll(&preview, Report { warnings, error, is_last: true, ..Report::default() }, false))
 }
 
 /// The sum of `inputs`, and why any were left out.

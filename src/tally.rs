@@ -118,8 +118,10 @@ pub struct Series {
 /// One build's counts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BinaryTally {
-    /// Where it ran from; of several places, the one that sorts first.
+    /// Where it ran from; of several places, the most sampled.
     pub path: PathBuf,
+    /// The samples at each of its most sampled places. Empty if it has only one.
+    pub paths: BTreeMap<PathBuf, u64>,
     /// Its samples in text that had been moved onto huge pages.
     pub hugepage_samples: u64,
     /// When it was first sampled, in nanoseconds since 1970. This orders the builds of a path.
@@ -135,6 +137,7 @@ impl BinaryTally {
     pub fn new(path: &Path) -> Self {
         Self {
             path: path.into(),
+            paths: BTreeMap::new(),
             hugepage_samples: 0,
             first_seen: u64::MAX,
             last_seen: 0,
@@ -154,9 +157,34 @@ impl BinaryTally {
 
     /// Adds `other`, with its weights multiplied by `factor`.
     pub fn add(&mut self, other: &Self, factor: f64) {
-        if other.path < self.path {
-            self.path.clone_from(&other.path);
+        self.add_paths(other, other.samples());
+        self.add_counts(other, factor);
+    }
+
+    /// Adds the places of `other`, which has `samples`. It must come before its counts are added.
+    pub fn add_paths(&mut self, other: &Self, samples: u64) {
+        const MAX_PATHS: usize = 16;
+        if self.path == other.path && self.paths.is_empty() && other.paths.is_empty() {
+            return;
         }
+        let mut paths = BTreeMap::<PathBuf, u64>::new();
+        for (binary, samples) in [(&*self, self.samples()), (other, samples)] {
+            let only = binary.paths.is_empty().then_some((&binary.path, &samples));
+            for (path, &samples) in binary.paths.iter().chain(only) {
+                paths
+                    .entry(path.clone())
+                    .and_modify(|sum| *sum = sum.saturating_add(samples))
+                    .or_insert(samples);
+            }
+        }
+        let mut ranked = Vec::from_iter(paths);
+        ranked.sort_by_key(|&(_, samples)| std::cmp::Reverse(samples));
+        self.path.clone_from(&ranked[0].0);
+        self.paths = ranked.into_iter().take(MAX_PATHS).collect();
+    }
+
+    /// Adds all of `other` but its places.
+    pub fn add_counts(&mut self, other: &Self, factor: f64) {
         self.first_seen = self.first_seen.min(other.first_seen);
         self.last_seen = self.last_seen.max(other.last_seen);
         self.hugepage_samples = self.hugepage_samples.saturating_add(other.hugepage_samples);

@@ -167,6 +167,7 @@ fn example() -> State {
     let ([one, two, three], weight) = ([16, 32, 48].map(FileOffset), Weight([1000.0, 2500.5]));
     let runs = [(Run { from: one, to: two, end: FileOffset::OUTSIDE }, weight)];
     let counts = Counts {
+        traced_time: 0,
         samples: 7,
         weight,
         hits: [(one, weight), (three, weight.scaled(2.0))].into_iter().collect(),
@@ -180,8 +181,13 @@ fn example() -> State {
     let paths = [&b"/usr/bin/app"[..], b"/lib/\xff.so", b"[vdso]"].map(std::ffi::OsStr::from_bytes);
     for (id, path) in [&app, &library, &BinaryId::Unread([9; 16])].into_iter().zip(paths) {
         let series = [(Series { event: "cycles:u".into(), method: Method::Branches }, counts.clone())].into();
-        let binary =
-            BinaryTally { path: path.into(), hugepage_samples: 1, first_seen: 10, last_seen: 20, series };
+        let binary = BinaryTally {
+            hugepage_samples: 1,
+            first_seen: 10,
+            last_seen: 20,
+            series,
+            ..BinaryTally::new(path.as_ref())
+        };
         tally.add_binary(id, &Arc::new(binary), 1.0);
     }
     let (mut tree, frame) = (CallTree::default(), |place, mark| Frame { place, mark });
@@ -190,6 +196,22 @@ fn example() -> State {
     tally.trees.insert("cycles:u".into(), Arc::new(tree));
     let claim = Claim { name: "app".into(), build: app, files: vec!["app.prof".into()] };
     State { tally, claims: [("/usr/bin/app".into(), claim)].into() }
+}
+
+#[test]
+fn a_build_is_known_by_its_most_sampled_path_in_any_grouping_and_after_storing() {
+    let at = |path: &str, samples| {
+        let (mut binary, mut tally) = (BinaryTally::new(path.as_ref()), Tally::default());
+        let series = Series { event: "cycles".into(), method: Method::Samples };
+        binary.series.entry(series).or_default().samples = samples;
+        tally.add_binary(&BinaryId::Code([1; 16]), &Arc::new(binary), 1.0);
+        tally
+    };
+    let (mut stored, mut sum) = (at("/srv/app", 6), at("/srv/app", 6));
+    stored.add(&at("/opt/app", 10), 1.0);
+    let path = |tally: &Tally| tally.binaries.values().next().unwrap().path.clone().into_os_string();
+    Stored::parse(&state::encode(&stored, &Default::default()).unwrap()).unwrap().add_to(&mut sum, 1.0);
+    assert_eq!([path(&stored), path(&sum)], ["/opt/app", "/srv/app"]);
 }
 
 #[test]

@@ -55,7 +55,10 @@ struct Tracing {
 impl Tracing {
     fn attach(target: &Running) -> Self {
         let scratch = Scratch::new();
-        Self { running: scratch.attach(target, OPTIONS).0, scratch }
+        // The kernel discards SIGTSTP unless the group has a parent outside it, as under a shell.
+        let running =
+            Recorder::start(scratch.command(OPTIONS).args(["--pid", &target.pid()]).process_group(0)).0;
+        Self { running, scratch }
     }
 
     fn statistics(&self) -> Statistics {

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 
 use afdo_live::address::{Pid, Tid};
 use afdo_live::trace::{Settings, Tracer};
-use support::recorder::{Scratch, Stepped};
+use support::recorder::{Scratch, Stepped, busy};
 use support::{CLANG, CLANG_FLAGS, program, project, run, similarity, wait_for};
 
 #[test]
@@ -20,6 +20,14 @@ fn a_launched_command_is_traced_by_default_and_close_to_exact_counts() {
     assert_eq!(scratch.binary("lua")["method"], "traces");
     let score = similarity(exact.lines().next().unwrap().as_ref(), &scratch.out("lua.prof.txt"));
     assert!(score >= 85.0, "the similarity is {score}%");
+}
+
+#[test]
+fn work_in_children_that_are_too_brief_to_trace_stays_in_the_profile() {
+    let scratch = Scratch::new();
+    scratch.expect(0, "-e cpu-clock:u --format llvm-text --", &[&busy(&[]), &"a", &"a", &"brief", &"300"]);
+    let shares = scratch.shares("busy.prof.txt");
+    assert!(shares["hot_b"] > 0.4, "{shares:?}");
 }
 
 #[test]

@@ -152,10 +152,19 @@ fn a_command_keeps_its_limits_and_ignored_signals() {
     let probe = "ulimit -Sn; trap -p; grep SigBlk /proc/self/status; ls /proc/self/fd";
     let scratch = Scratch::new();
     let under = |prefix: &str| {
-        let script = format!("trap '' HUP; ulimit -Sn 300; {prefix} bash -c \"{probe}\" 2>/dev/null; true");
+        let script =
+            format!("trap '' HUP PIPE; ulimit -Sn 300; {prefix} bash -c \"{probe}\" 2>/dev/null; true");
         run(Command::new("bash").current_dir(&scratch.0).args(["-c", &script]))
     };
     assert_eq!(under(&format!("{} --", env!("CARGO_BIN_EXE_afdo-live"))), under(""));
+}
+
+#[test]
+fn a_commands_status_is_seen_even_if_sigchld_was_ignored() {
+    let mut env = Command::new("env");
+    env.args(["--ignore-signal=CHLD", env!("CARGO_BIN_EXE_afdo-live"), "-q", "--", "sh", "-c", "exit 7"]);
+    let scratch = Scratch::new();
+    assert_eq!(Running::start(env.current_dir(&scratch.0)).exit_code(), Some(7));
 }
 
 #[test]

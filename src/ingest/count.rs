@@ -114,6 +114,9 @@ impl Counter {
         let weight = weight_of(sample, event);
         table.counts.samples += 1;
         table.counts.weight += weight;
+        if event.traces {
+            table.counts.traced_time = table.counts.traced_time.saturating_add(sample.id);
+        }
         add(&mut table.counts.hits, offset, weight);
         table.hugepage_samples += u64::from(span.deduced);
         table.seen.get_or_insert((sample.time, 0)).1 = sample.time;

@@ -136,7 +136,14 @@ impl Recording {
         for (index, event) in self.events.iter().enumerate() {
             tally.add_event(&event.name, samples_by_event.get(index).copied().unwrap_or(0));
         }
-        for ((key, index, method), table) in tables.list {
+        let is_tracing = self.events.iter().any(|event| event.traces);
+        for ((key, index, method), mut table) in tables.list {
+            if is_tracing && method == Method::Samples {
+                // Otherwise the event counts cycles or instructions, of which there are a few in a nanosecond.
+                let per_nanosecond =
+                    if self.events[usize::from(index)].name.contains("clock") { 1.0 } else { 3.0 };
+                table.counts.traced_time = (table.counts.weight.total() / per_nanosecond) as u64;
+            }
             let module = self.store.module(key).clone();
             let mut counted =
                 BinaryTally { hugepage_samples: table.hugepage_samples, ..BinaryTally::new(&module.path) };

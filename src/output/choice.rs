@@ -2,8 +2,6 @@
 
 use std::cmp::Reverse;
 
-use foldhash::HashSet;
-
 use crate::binary::identity::BinaryId;
 use crate::counts::{Counts, Method};
 use crate::perf::names::{is_listed, suitability};
@@ -53,17 +51,13 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
     choices
 }
 
-/// Whether `counts` are not traces that miss most of the time that the samples beside them show. That
+/// Whether `counts` are not traces that miss much of the time that the samples beside them show. That
 /// happens when the busiest threads cannot be traced, or end too soon.
 fn is_representative(binary: &BinaryTally, series: &Series, counts: &Counts) -> bool {
-    const NEIGHBOURHOOD: u32 = 512;
     let sampled = Series { method: Method::Samples, ..series.clone() };
     let samples = binary.series.get(&sampled).filter(|samples| samples.samples >= verdict::LEAST_SAMPLES);
-    let Some(samples) = samples.filter(|_| series.method == Method::Traces) else { return true };
-    let traced: HashSet<_> =
-        counts.runs.keys().flat_map(|run| [run.from, run.to]).map(|at| at.0 / NEIGHBOURHOOD).collect();
-    let near = samples.hits.iter().filter(|(at, _)| traced.contains(&(at.0 / NEIGHBOURHOOD)));
-    near.map(|(_, weight)| weight.total()).sum::<f64>() > samples.weight.total() / 2.0
+    series.method != Method::Traces
+        || samples.is_none_or(|samples| counts.traced_time >= samples.traced_time / 3 * 2)
 }
 
 /// A build that a profile is wanted of.
@@ -103,21 +97,20 @@ mod tests {
     use crate::counts::{Run, Weight};
 
     #[test]
-    fn traces_give_way_to_samples_only_if_they_miss_most_of_the_time() {
-        let method_for = |traced: u32| {
-            let weight = Weight([500.0; 2]);
-            let mut counts = Counts { samples: 1000, weight, ..Counts::default() };
-            counts.hits.insert(FileOffset(0x1010), weight);
+    fn traces_give_way_to_samples_only_if_they_miss_much_of_the_time_in_which_both_were_taken() {
+        let method_for = |times: [u64; 2]| {
             let mut binary = BinaryTally::new("/app".as_ref());
-            binary
-                .series
-                .insert(Series { event: "cpu-clock".into(), method: Method::Samples }, counts.clone());
-            let [from, to] = [traced + 0x20, traced].map(FileOffset);
-            counts.runs.insert(Run { from, to, end: from }, weight);
-            binary.series.insert(Series { event: "cpu-clock".into(), method: Method::Traces }, counts);
+            for (method, traced_time) in [Method::Traces, Method::Samples].into_iter().zip(times) {
+                let counts =
+                    Counts { samples: 1000, weight: Weight([500.0; 2]), traced_time, ..Counts::default() };
+                binary.series.insert(Series { event: "cpu-clock".into(), method }, counts);
+            }
             choose(&binary, &[])[0].series.method
         };
-        assert_eq!([method_for(0x1000), method_for(0x9000)], [Method::Traces, Method::Samples]);
+        assert_eq!(
+            [[90, 100], [30, 100], [30, 0]].map(method_for),
+            [Method::Traces, Method::Samples, Method::Traces]
+        );
     }
 
     #[test]

@@ -62,6 +62,8 @@ pub struct Profiles {
     pub exports: u64,
     /// What the report says beyond the summary.
     pub details: Details,
+    /// The names that an earlier run in this folder gave.
+    earlier: Claims,
     builds: Builds,
     made: BTreeMap<BinaryId, Made>,
     /// The builds whose counts may have changed since the last roll that was published.
@@ -89,10 +91,10 @@ impl Roll<'_, '_> {
 }
 
 impl Profiles {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: Settings, earlier: Claims) -> Self {
         let builds = Builds::new(settings.binaries.clone(), settings.search.clone());
         let (details, made, touched, sampled, events) = Default::default();
-        Self { settings, exports: 0, details, builds, made, touched, sampled, events }
+        Self { settings, exports: 0, details, earlier, builds, made, touched, sampled, events }
     }
 
     /// Notes that there are new counts of `modules`.
@@ -126,8 +128,11 @@ impl Profiles {
         let mut by_path = BTreeMap::<_, Vec<_>>::new();
         usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
         let mut roll = Roll { tally, claims, draft, folded: BTreeMap::new(), kept_read: 0 };
-        // Of two paths with one file name, the more sampled comes first and gets it.
+        // Of two paths with one file name, the one that had it comes first and gets it, or else the more sampled.
         let mut by_path: Vec<_> = usable().filter_map(|build| by_path.remove(&build.binary.path)).collect();
+        let had_plain_name =
+            |path| self.earlier.get(path).is_some_and(|old| old.name == name_of(path, &Claims::new()));
+        by_path.sort_by_key(|builds| !had_plain_name(&builds[0].binary.path));
         for builds in &mut by_path {
             let holder = roll.claims.get(&builds[0].binary.path).map(|claim| &claim.build);
             order_by_right(builds, holder);
@@ -226,8 +231,8 @@ impl Profiles {
         if claim.files.is_empty() {
             return Ok(has_names);
         }
-        // Another build's file must not stay beside these, in a format or for an event that this one lacks.
-        let earlier = roll.claims.get(path).filter(|_| !has_names).into_iter().flat_map(|old| &old.files);
+        // An older file must not stay beside these, in a format or for an event that this one lacks.
+        let earlier = roll.claims.get(path).into_iter().flat_map(|old| &old.files);
         earlier.filter(|file| !claim.files.contains(file)).for_each(|file| roll.draft.remove(file));
         roll.claims.insert(path.clone(), claim);
         self.sampled.entry(build.id.clone()).and_modify(|has_files| *has_files = true);

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::path::Path;
 
 use bytesize::ByteSize;
 
@@ -21,10 +22,13 @@ use crate::ingest::Snapshot;
 use crate::source::feed::Report;
 use crate::state::{self, Claims};
 use crate::tally::Tally;
-use crate::verdict::Verdict;
+use crate::verdict::{LEAST_SAMPLES, Verdict};
 
 /// See the module's description.
 pub struct Publisher {
+    /// Whether files are being added to the folder's own counts. If that gives no profile it will be done
+    /// again, so nothing is stored.
+    pub adds_to_own: bool,
     folder: Folder,
     profiles: Profiles,
     bounds: Bounds,
@@ -55,9 +59,12 @@ impl Publisher {
         let state::State { tally: totals, mut claims } = state.unwrap_or_default();
         let mut taken = BTreeSet::new();
         claims.retain(|_, claim| names::is_ours(claim) && taken.insert(claim.name.clone()));
-        let profiles = Profiles::new(settings);
+        let earlier =
+            state::read(folder.path(), &mut Vec::new(), |stored| stored.claims()).unwrap_or_default();
+        let profiles = Profiles::new(settings, earlier);
         let (has_news, profiled, rolls, failed_rolls) = Default::default();
         Ok(Self {
+            adds_to_own: false,
             folder,
             profiles,
             bounds,
@@ -71,6 +78,14 @@ impl Publisher {
             rolls,
             failed_rolls,
         })
+    }
+
+    /// Whether `path` is the output folder, or its file of counts.
+    pub fn owns(&self, path: &Path) -> bool {
+        let (Ok(path), Ok(own)) = (path.canonicalize(), self.folder.path().canonicalize()) else {
+            return false;
+        };
+        path == own || path == own.join(state::FILE)
     }
 
     /// Adds a snapshot's final counts to the totals, and gives back its preview.
@@ -149,14 +164,16 @@ impl Publisher {
         }
         let is_new =
             self.stored != Some(tally.samples) || has_settled || !draft.is_empty() || claims != self.claims;
-        let stores = may_store && is_new;
+        summary.binaries = self.profiles.describe(tally, &claims);
+        let has_enough = summary.binaries.iter().any(|binary| binary.samples >= LEAST_SAMPLES);
+        let will_be_repeated = self.adds_to_own && has_enough && !self.has_result(&summary);
+        let stores = may_store && is_new && !will_be_repeated;
         let files = claims.values().flat_map(|claim| claim.files.iter().map(String::as_str));
         let mut roll: Vec<_> = files.chain([state::FILE, detail::FILE]).collect();
         if stores {
             draft.add(state::FILE, &state::encode(tally, &claims).map_err(io::Error::other)?)?;
         }
         summary.counts_stored = stores || self.stored == Some(tally.samples);
-        summary.binaries = self.profiles.describe(tally, &claims);
         let detail = serde_json::to_vec(&self.profiles.details.detail)?;
         if !draft.is_published(detail::FILE, &detail) {
             draft.add(detail::FILE, &detail)?;

@@ -11,7 +11,8 @@ use crate::address::{Branch, Pid, RuntimeAddress, Tid};
 pub struct Sample<'a> {
     /// Whether it was taken in the kernel, a hypervisor or a guest.
     pub in_kernel: bool,
-    /// The id of the event that was opened, where samples start with it.
+    /// The id of the event that was opened, where samples start with it. A software trace has no such
+    /// event, and gives the CPU time that it stands for.
     pub id: u64,
     /// The sampled address.
     pub ip: RuntimeAddress,

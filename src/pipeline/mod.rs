@@ -92,7 +92,8 @@ impl Pipeline {
             return_freed_tables();
             Bounds::RECORDING
         };
-        let publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
+        let mut publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
+        publisher.adds_to_own = from_files && resume;
         let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
         let pool_label = label.clone();
         let pool =

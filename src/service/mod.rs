@@ -33,9 +33,17 @@ impl Signals {
 pub fn run(targets: Vec<Settings>, signals: Signals) -> anyhow::Result<u8> {
     let signals = signals.into_channel()?;
     let (running, all_ended) = bounded(0);
-    let pipelines: anyhow::Result<Vec<_>> =
-        targets.into_iter().map(|settings| Pipeline::start(settings, running.clone())).collect();
-    let pipelines = pipelines?;
+    let (mut pipelines, mut status) = (Vec::new(), 0);
+    for settings in targets {
+        match (settings.name.clone(), Pipeline::start(settings, running.clone())) {
+            (_, Ok(pipeline)) => pipelines.push(pipeline),
+            (None, Err(error)) => return Err(error),
+            (Some(name), Err(error)) => {
+                log::error!("{name}: {error:#}");
+                status = 1;
+            }
+        }
+    }
     drop(running);
 
     let mut manager = Manager::find();
@@ -72,7 +80,6 @@ pub fn run(targets: Vec<Settings>, signals: Signals) -> anyhow::Result<u8> {
 
     // A target that was stripped, idle or never started is no failure of a unit that was told to stop.
     let needs_profile = !(was_stopped && manager.is_some());
-    let mut status = 0;
     for pipeline in pipelines {
         status = status.max(match pipeline.finish()? {
             Outcome::Done => 0,

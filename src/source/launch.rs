@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -13,6 +14,20 @@ use super::attach::ProcessHandle;
 use super::refusal;
 use super::sampler::{Sampler, Scope};
 use crate::address::Pid;
+
+/// Rust's runtime ignores SIGPIPE before `main`, so whether it was ignored already is noted earlier still.
+static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_PIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: ignoring a signal runs no code of ours.
+        let before = unsafe { signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+        PIPE_WAS_IGNORED.store(matches!(before, Ok(SigHandler::SigIgn)), Ordering::Relaxed);
+    }
+    note
+};
 
 /// What we were started with and then change for ourselves, which a launched command must get back.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +43,9 @@ impl Inheritance {
     pub fn take_over() -> anyhow::Result<Self> {
         let status = procfs::process::Process::myself().and_then(|myself| myself.status());
         let ignored_signals = status.context("cannot read /proc, which must be mounted")?.sigign;
+        // While SIGCHLD is ignored, the kernel keeps no exit status of a child.
+        // SAFETY: the default action runs no code of ours.
+        unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
         let (descriptor_limits, core_limits) =
             (getrlimit(Resource::RLIMIT_NOFILE)?, getrlimit(Resource::RLIMIT_CORE)?);
         // Each thread of a target takes a descriptor for each CPU.
@@ -38,9 +56,10 @@ impl Inheritance {
     }
 
     fn restore(self) -> std::io::Result<()> {
-        // Rust's runtime has us ignore SIGPIPE, and undoes that for a child.
-        let ignored =
-            |&one: &Signal| one != Signal::SIGPIPE && self.ignored_signals >> (one as u32 - 1) & 1 == 1;
+        let ignored = |&one: &Signal| match one {
+            Signal::SIGPIPE => PIPE_WAS_IGNORED.load(Ordering::Relaxed),
+            _ => self.ignored_signals >> (one as u32 - 1) & 1 == 1,
+        };
         for one in Signal::iterator().filter(ignored) {
             // SAFETY: ignoring a signal runs no code of ours.
             unsafe { signal(one, SigHandler::SigIgn) }?;

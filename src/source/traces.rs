@@ -102,7 +102,7 @@ impl Traces {
 /// The sample that branch hardware would have made at the trace's end.
 fn encode(trace: &Trace) -> Vec<u8> {
     let mut record = Encoder::default();
-    let task = Task { id: 0, pid: trace.pid, tid: trace.tid, time: trace.time };
+    let task = Task { id: trace.cpu_time, pid: trace.pid, tid: trace.tid, time: trace.time };
     record.sample(task, trace.end, trace.weight, |out| match (out.branches(trace.branches), trace.stack) {
         (out, Some(stack)) if !stack.bytes.is_empty() => {
             let (abi, size) = (sys::PERF_SAMPLE_REGS_ABI_64.into(), stack.bytes.len() as u64);

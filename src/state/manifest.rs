@@ -30,6 +30,8 @@ pub struct Manifest {
 pub struct BinaryEntry {
     pub id: Id,
     pub path: AnyPath,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<(AnyPath, u64)>,
     pub hugepage_samples: u64,
     pub first_seen: u64,
     pub last_seen: u64,
@@ -40,6 +42,8 @@ pub struct BinaryEntry {
 pub struct SeriesEntry {
     pub event: String,
     pub method: Method,
+    #[serde(default)]
+    pub traced_time: u64,
     pub samples: u64,
     pub hits: usize,
     pub runs: usize,

@@ -117,6 +117,7 @@ impl<'a> Stored<'a> {
         let mut tables = self.series.iter();
         for entry in &manifest.binaries {
             let heading = BinaryTally {
+                paths: entry.paths.iter().map(|(path, samples)| (path.0.clone(), *samples)).collect(),
                 hugepage_samples: entry.hugepage_samples,
                 first_seen: entry.first_seen,
                 last_seen: entry.last_seen,
@@ -124,11 +125,16 @@ impl<'a> Stored<'a> {
             };
             let binary = sum.binaries.entry(entry.id.0.clone());
             let binary = Arc::make_mut(binary.or_insert_with(|| Arc::new(BinaryTally::new(&heading.path))));
-            binary.add(&heading, 1.0);
+            binary.add_paths(
+                &heading,
+                entry.series.iter().map(|series| series.samples).fold(0, u64::saturating_add),
+            );
+            binary.add_counts(&heading, 1.0);
             for (series, tables) in entry.series.iter().zip(&mut tables) {
                 let key = Series { event: series.event.clone(), method: series.method };
                 let counts = binary.series.entry(key).or_default();
                 counts.samples = counts.samples.saturating_add(series.samples);
+                counts.traced_time = counts.traced_time.saturating_add(series.traced_time);
                 tables.add_to(counts, factor);
             }
         }

@@ -35,6 +35,7 @@ fn manifest(tally: &Tally, claims: &Claims) -> Manifest {
         event: series.event.clone(),
         method: series.method,
         samples: counts.samples,
+        traced_time: counts.traced_time,
         hits: counts.hits.len(),
         runs: counts.runs.len(),
         calls: counts.calls.len(),
@@ -43,6 +44,7 @@ fn manifest(tally: &Tally, claims: &Claims) -> Manifest {
     let binaries = tally.binaries.iter().map(|(id, binary)| BinaryEntry {
         id: Id(id.clone()),
         path: AnyPath(binary.path.clone()),
+        paths: binary.paths.iter().map(|(path, &samples)| (AnyPath(path.clone()), samples)).collect(),
         hugepage_samples: binary.hugepage_samples,
         first_seen: binary.first_seen,
         last_seen: binary.last_seen,

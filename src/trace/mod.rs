@@ -41,7 +41,9 @@ pub struct Trace<'a> {
     pub tid: Tid,
     /// When it was paused, in nanoseconds of `CLOCK_MONOTONIC`.
     pub time: u64,
-    /// The nanoseconds of user CPU time that the trace stands for, corrected for its length.
+    /// The nanoseconds of CPU time that the trace stands for.
+    pub cpu_time: u64,
+    /// That time, corrected for the trace's length.
     pub weight: u64,
     /// Where the thread was paused.
     pub start: RuntimeAddress,

@@ -1,6 +1,7 @@
 /* busy STEP...: does what real programs do to a recorder, one step after another.
  *
  *   a, b          work in hot_a or hot_b for 0.2 s of CPU time
+ *   brief N       work in hot_b for 3 ms in each of N children, one after another
  *   forever       work in hot_a until killed
  *   wait          print "ready", and read a byte from standard input
  *   thread STEP   do STEP in a new thread;  fork STEP  do it in a child
@@ -96,6 +97,12 @@ static void *steps(void *words) {
         } else if (!strcmp(*word, "join")) {
             while (started) pthread_join(threads[--started], NULL);
             while (wait(NULL) > 0) {}
+        } else if (!strcmp(*word, "brief")) {
+            for (int n = atoi(*++word); n--; wait(NULL)) {
+                if (fork()) continue;
+                while (cpu_seconds() < 0.003) hot_b();
+                _exit(0);
+            }
         } else if (!strcmp(*word, "idle")) {
             for (int n = atoi(*++word); n--;) check(!pthread_create(&other, NULL, simple_step, "sleep"), "idle");
         } else if (!strcmp(*word, "leave")) {

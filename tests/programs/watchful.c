@@ -217,7 +217,8 @@ static void execs_setuid(void) {
 static void is_setuid(void) { EXPECT(geteuid() != getuid() && !strcmp(arguments[2], "as given") && getenv("PATH")); }
 
 static void *work_in_bursts(void *unused) {
-    for (; !done; usleep(500000 + rand() % 500000)) compute(500);
+    /* A burst must outlast the wait for its first sample, or the thread is asleep again when it is noticed. */
+    while (!done) usleep(rand() % 120000000), compute(60000);
     return NULL;
 }
 

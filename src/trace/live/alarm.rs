@@ -22,19 +22,28 @@ static WAITERS: AtomicUsize = AtomicUsize::new(0);
 pub(super) fn install() -> nix::Result<()> {
     static DONE: OnceLock<nix::Result<()>> = OnceLock::new();
     extern "C" fn wake(_: libc::c_int) {}
-    extern "C" fn suspend(_: libc::c_int) {
+    extern "C" fn suspend(number: libc::c_int) {
         let errno = nix::errno::Errno::last_raw();
         WAITERS.fetch_add(1, SeqCst);
         // The wait has a limit, since a holder may need a lock that the interrupted thread has.
         for _ in (0..1000).take_while(|_| HOLDERS.load(SeqCst) > 0) {
             std::thread::sleep(POLL);
         }
-        let _ = nix::sys::signal::raise(Signal::SIGSTOP);
+        // The signal itself stops us, since the kernel discards it where no shell could continue us.
+        let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
+        // SAFETY: the default action runs no code of ours, and the handler is put back as it was.
+        let set = |signal, action: &SigAction| unsafe { sigaction(signal, action) };
+        if let Ok(signal) = Signal::try_from(number)
+            && let Ok(ours) = set(signal, &default)
+        {
+            let _ = SigSet::from(signal).thread_unblock().and_then(|()| nix::sys::signal::raise(signal));
+            let _ = set(signal, &ours);
+        }
         WAITERS.fetch_sub(1, SeqCst);
         nix::errno::Errno::set_raw(errno);
     }
     let handle = |signal, handler, flags| {
-        // SAFETY: the handlers use only atomics, `nanosleep` and `raise`.
+        // SAFETY: the handlers use only atomics, `nanosleep` and the system calls for signals.
         unsafe { sigaction(signal, &SigAction::new(handler, flags, SigSet::empty())) }
     };
     *DONE.get_or_init(|| {

@@ -255,6 +255,11 @@ impl Pauser {
         let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
         let (mut traced, mut refusal) = (None, None);
         match stop {
+            // The timer fired while the signal was blocked, and a wait with a mask of its own let it in.
+            Stop::Timer if undo::interruption(task) => {
+                self.threads.peek_mut(&former).into_iter().for_each(|thread| thread.blocks_briefly = true);
+                refusal = Some(Refusal::NoQuietSignal);
+            }
             // A timer that had to fire twice first found the thread in the kernel. A trace from here
             // would credit the code after a system call with the call's time.
             Stop::Timer if used < window.period * 2 => match self.interpret(task) {
@@ -339,6 +344,7 @@ impl Pauser {
             pid: task.pid,
             tid: task.tid,
             time,
+            cpu_time: run.as_nanos() as u64,
             weight: (run.mul_f64(repeats).as_nanos() as u64).max(1),
             start: traced.start,
             end: RuntimeAddress(self.interpreter.registers().ip()),

@@ -35,6 +35,8 @@ pub(super) struct Thread {
     pub refusal: Option<Refusal>,
     /// It has been sent a signal that it ignores.
     pub hears_ignored_signals: bool,
+    /// It blocks signals for moments too short for a look to see.
+    pub blocks_briefly: bool,
     /// The pauses that it has had.
     pub pauses: u64,
     pub status: Status,
@@ -58,6 +60,7 @@ impl Thread {
             due: None,
             refusal: None,
             hears_ignored_signals: false,
+            blocks_briefly: false,
             pauses: 0,
             status: Status::default(),
             run: None,
@@ -137,6 +140,9 @@ impl Thread {
         }
         if !user.is_root() && !status.users.contains(&user.as_raw()) {
             return Err(Refusal::OtherUser);
+        }
+        if self.blocks_briefly {
+            return Err(Refusal::NoQuietSignal);
         }
         if self.would_divert_ignored_signals() {
             return Err(Refusal::IgnoredSignals);

@@ -146,8 +146,26 @@ fn names_a_sanitizer(task: Task) -> Option<bool> {
 fn has_sleepers(task: Task) -> Option<bool> {
     let entries = std::fs::read_dir(format!("/proc/{}/task", task.pid.0)).ok()?;
     let tids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok().map(Tid));
-    Some(tids.filter(|&tid| tid != task.tid).enumerate().any(|(index, tid)| {
-        index == MAX_THREADS_LOOKED_AT
-            || Task { tid, ..task }.system_call().is_some_and(|(number, _)| undo::never_restarts(number))
-    }))
+    Some(
+        tids.filter(|&tid| tid != task.tid)
+            .enumerate()
+            .any(|(index, tid)| index == MAX_THREADS_LOOKED_AT || may_be_interrupted(Task { tid, ..task })),
+    )
+}
+
+/// Whether a thread waits in a call that a stray wake-up ends with `EINTR`, as on a socket with a timeout.
+fn may_be_interrupted(task: Task) -> bool {
+    use libc::*;
+    const READS: [c_long; 7] =
+        [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_recvmmsg, SYS_accept, SYS_accept4];
+    const WRITES: [c_long; 6] = [SYS_write, SYS_writev, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_connect];
+    let is_socket = |fd: &u64| {
+        let file = std::fs::metadata(format!("/proc/{}/fd/{fd}", task.tid.0));
+        file.is_ok_and(|file| file.mode() & S_IFMT == S_IFSOCK)
+    };
+    task.system_call().is_some_and(|(number, arguments)| {
+        undo::never_restarts(number)
+            || (READS.contains(&number) || WRITES.contains(&number))
+                && arguments.first().is_some_and(is_socket)
+    })
 }
