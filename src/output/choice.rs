@@ -93,8 +93,7 @@ pub(super) fn order_by_right(builds: &mut [&Candidate], holder: Option<&BinaryId
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::address::FileOffset;
-    use crate::counts::{Run, Weight};
+    use crate::counts::Weight;
 
     #[test]
     fn traces_give_way_to_samples_only_if_they_miss_much_of_the_time_in_which_both_were_taken() {
