@@ -230,9 +230,7 @@ impl Tally {
         self.stacks.add(&other.stacks);
         self.shed.add(&other.shed);
         other.events.iter().for_each(|event| self.add_event(&event.name, event.samples));
-        for (event, tree) in &other.trees {
-            Arc::make_mut(self.trees.entry(event.clone()).or_default()).add(tree, factor);
-        }
+        other.trees.iter().for_each(|(event, tree)| self.add_tree(event, tree, factor));
         other.binaries.iter().for_each(|(id, binary)| self.add_binary(id, binary, factor));
     }
 
@@ -241,6 +239,14 @@ impl Tally {
         match self.events.iter_mut().find(|event| event.name == name) {
             Some(event) => event.samples = event.samples.saturating_add(samples),
             None => self.events.push(EventTotal { name: name.into(), samples }),
+        }
+    }
+
+    /// Adds the stacks of one event, with their weights multiplied by `factor`.
+    pub fn add_tree(&mut self, event: &str, tree: &Arc<CallTree>, factor: f64) {
+        match self.trees.entry(event.into()) {
+            Entry::Vacant(entry) if factor == 1.0 => drop(entry.insert(tree.clone())),
+            entry => Arc::make_mut(entry.or_default()).add(tree, factor),
         }
     }
 

@@ -165,7 +165,7 @@ impl Recording {
         }
         if let Some((trees, statistics)) = self.stacks.as_mut().map(Stacks::take) {
             tally.stacks = statistics;
-            for (index, tree) in trees.iter().enumerate().filter(|(_, tree)| tree.entries() > 0) {
+            for (index, tree) in trees.into_iter().enumerate().filter(|(_, tree)| tree.entries() > 0) {
                 let series = self.series(index, Method::Samples);
                 for (id, call, weight) in tree.calls() {
                     let counts = tally
@@ -180,7 +180,7 @@ impl Recording {
                         tally.add_binary(&id, &Arc::new(caller), 1.0);
                     }
                 }
-                Arc::make_mut(tally.trees.entry(series.event).or_default()).add(tree, 1.0);
+                tally.add_tree(&series.event, &Arc::new(tree), 1.0);
             }
             modules.extend(self.in_stacks.drain().map(|(_, module)| module));
         }

@@ -177,13 +177,13 @@ pub struct Density {
 
 /// The rate of `counter`. Primes keep samples out of step with the program's loops and timers.
 pub fn rate(counter: &Counter, sampling: &Sampling, density: Density, machine: &Machine) -> Rate {
-    // A timer interrupt costs a VM up to 18 µs, so 499 a second stay under 1%.
+    // A timer interrupt costs a VM up to 27 µs, so 349 a second stay under 1%.
     let default = match (counter.branches, density.launched, density.tracing) {
         // BRS refuses a frequency. A busy core takes 300 to 1,000 million branches a second.
         (true, false, _) => Rate::Period(2_000_003),
         (true, true, _) => Rate::Period(200_003),
         (false, false, true) => Rate::Frequency(97),
-        (false, false, false) => Rate::Frequency(499),
+        (false, false, false) => Rate::Frequency(349),
         (false, true, true) => Rate::Frequency(997),
         (false, true, false) => Rate::Frequency(3989),
     };

@@ -17,8 +17,8 @@ use crate::trace::{self, Trace, Tracer};
 /// Traces between two sweeps. Each is under 64 KiB.
 const QUEUE: usize = 256;
 
-/// The share of the target's time that the samples beside the traces take when attached.
-const SAMPLES_COST: f64 = 0.002;
+/// The share of the target's time that the samples beside the traces take when attached, with a margin.
+const SAMPLES_COST: f64 = 0.004;
 
 /// The frame pointer, the stack pointer and the instruction pointer, in perf's numbering for x86.
 const REGISTERS: u64 = 0b111 << 6;
