@@ -259,6 +259,11 @@ impl Tally {
         }
     }
 
+    /// The counts of one series of build `id`, if it has any.
+    pub fn counts_mut(&mut self, id: &BinaryId, series: &Series) -> Option<&mut Counts> {
+        Arc::make_mut(self.binaries.get_mut(id)?).series.get_mut(series)
+    }
+
     /// The percentage of samples that lay in a known mapping, the kernel or JIT code.
     pub fn mapped_percent(&self) -> f64 {
         100.0 - 100.0 * self.dropped.unmapped as f64 / self.samples.max(1) as f64

@@ -115,7 +115,7 @@ impl Counter {
         table.counts.samples += 1;
         table.counts.weight += weight;
         if event.traces {
-            table.counts.traced_time = table.counts.traced_time.saturating_add(sample.id);
+            table.counts.traced_time = table.counts.traced_time.saturating_add(sample.cpu_time);
         }
         add(&mut table.counts.hits, offset, weight);
         table.hugepage_samples += u64::from(span.deduced);
@@ -130,14 +130,8 @@ impl Counter {
             return;
         }
         let (weight, dropped) = (weight_of(sample, event), &mut self.tally.dropped_branches);
-        let mut entries = sample.branches;
-        if let [newest, second, ..] = entries
-            && method == Method::Branches
-            && is_repeated(newest, second)
-        {
-            dropped.repeated += 1;
-            entries = &entries[1..];
-        }
+        let mut entries = without_repeat(sample, event);
+        dropped.repeated += (sample.branches.len() - entries.len()) as u64;
         // The source of the next newer branch, which ends this branch's range.
         let mut newer: Option<(ModuleKey, FileOffset)> = None;
         while let Some(entry) = entries.split_off_first() {
@@ -200,14 +194,15 @@ fn count_within(
 
 /// The branches of a sample that truly ran, newest first.
 pub fn sound_branches<'a>(sample: &Sample<'a>, event: &Event) -> impl Iterator<Item = Branch> + use<'a> {
-    let repeats =
-        !event.traces && matches!(sample.branches, [newest, second, ..] if is_repeated(newest, second));
-    sample.branches[repeats.into()..].iter().filter(|entry| !sample::is_wrong_path(entry)).map(sample::branch)
+    without_repeat(sample, event).iter().filter(|entry| !sample::is_wrong_path(entry)).map(sample::branch)
 }
 
-/// Whether the hardware has recorded its newest branch twice. Only a short loop can truly repeat a branch.
-fn is_repeated(newest: &BranchEntry, second: &BranchEntry) -> bool {
+/// A sample's entries, less the newest if hardware has recorded it twice. Only a short loop can truly repeat a branch.
+#[inline]
+fn without_repeat<'a>(sample: &Sample<'a>, event: &Event) -> &'a [BranchEntry] {
     const LONGEST_LOOP: u64 = 0x1000;
+    let [newest, second, ..] = sample.branches else { return sample.branches };
     let branch = sample::branch(newest);
-    branch == sample::branch(second) && branch.from.0.wrapping_sub(branch.to.0) > LONGEST_LOOP
+    let repeats = branch == sample::branch(second) && branch.from.0.wrapping_sub(branch.to.0) > LONGEST_LOOP;
+    &sample.branches[usize::from(repeats && !event.traces)..]
 }

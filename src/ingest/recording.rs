@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use foldhash::HashMap;
 
 use super::chunk::{Description, Entry};
-use super::count::{Counter, method_of, sound_branches, weight_of};
+use super::count::{Counter, Tables, method_of, sound_branches, weight_of};
 use crate::address::RuntimeAddress;
 use crate::binary::Module;
 use crate::binary::identity::BinaryId;
@@ -18,7 +18,8 @@ use crate::perf::sample::{self, Sample};
 use crate::process::resolve::{Miss, Resolver};
 use crate::process::store::Store;
 use crate::process::table::Process;
-use crate::stack::{self, Stack, StackCopy, Stacks};
+use crate::stack::tree::CallTree;
+use crate::stack::{self, ContextRuns, Stack, StackCopy, Stacks};
 use crate::tally::{BinaryTally, Series, Tally};
 
 pub struct Recording {
@@ -136,13 +137,26 @@ impl Recording {
         for (index, event) in self.events.iter().enumerate() {
             tally.add_event(&event.name, samples_by_event.get(index).copied().unwrap_or(0));
         }
+        self.add_tables(tables, &mut tally, modules);
+        if let Some(stacks) = &mut self.stacks {
+            let contexts = stacks.take_contexts();
+            let (trees, statistics) = stacks.take();
+            tally.stacks = statistics;
+            self.add_contexts(contexts, &mut tally);
+            for (event, tree) in trees.into_iter().enumerate().filter(|(_, tree)| tree.entries() > 0) {
+                self.add_tree(event, tree, &mut tally);
+            }
+            modules.extend(self.in_stacks.drain().map(|(_, module)| module));
+        }
+        tally
+    }
+
+    fn add_tables(&mut self, tables: Tables, tally: &mut Tally, modules: &mut Vec<Arc<Module>>) {
         let is_tracing = self.events.iter().any(|event| event.traces);
-        for ((key, index, method), mut table) in tables.list {
+        for ((key, event, method), mut table) in tables.list {
+            let event = usize::from(event);
             if is_tracing && method == Method::Samples {
-                // Otherwise the event counts cycles or instructions, of which there are a few in a nanosecond.
-                let per_nanosecond =
-                    if self.events[usize::from(index)].name.contains("clock") { 1.0 } else { 3.0 };
-                table.counts.traced_time = (table.counts.weight.total() / per_nanosecond) as u64;
+                table.counts.traced_time = self.events[event].time_of(table.counts.weight.total());
             }
             let module = self.store.module(key).clone();
             let mut counted =
@@ -150,41 +164,35 @@ impl Recording {
             if let Some((first, last)) = table.seen {
                 (counted.first_seen, counted.last_seen) = (self.wall_time(first), self.wall_time(last));
             }
-            counted.series.insert(self.series(index.into(), method), table.counts);
+            counted.series.insert(self.series(event, method), table.counts);
             tally.add_binary(&module.id, &Arc::new(counted), 1.0);
             modules.push(module);
         }
-        for found in self.stacks.as_mut().map(Stacks::take_contexts).unwrap_or_default() {
+    }
+
+    fn add_contexts(&self, contexts: Vec<ContextRuns>, tally: &mut Tally) {
+        for found in contexts {
             let method = if self.events[found.event].traces { Method::Traces } else { Method::Branches };
-            let series = self.series(found.event, method);
-            let binary = tally.binaries.get_mut(&found.binary).map(Arc::make_mut);
-            if let Some(counts) = binary.and_then(|binary| binary.series.get_mut(&series)) {
+            if let Some(counts) = tally.counts_mut(&found.binary, &self.series(found.event, method)) {
                 let runs = counts.contexts.entry(found.context).or_default();
                 found.runs.into_iter().for_each(|(run, weight)| *runs.entry(run).or_default() += weight);
             }
         }
-        if let Some((trees, statistics)) = self.stacks.as_mut().map(Stacks::take) {
-            tally.stacks = statistics;
-            for (index, tree) in trees.into_iter().enumerate().filter(|(_, tree)| tree.entries() > 0) {
-                let series = self.series(index, Method::Samples);
-                for (id, call, weight) in tree.calls() {
-                    let counts = tally
-                        .binaries
-                        .get_mut(&id)
-                        .and_then(|binary| Arc::make_mut(binary).series.get_mut(&series));
-                    if let Some(counts) = counts {
-                        *counts.calls.entry(call).or_default() += weight;
-                    } else if let Some(module) = self.in_stacks.get(&id) {
-                        let mut caller = BinaryTally::new(&module.path);
-                        caller.series.entry(series.clone()).or_default().calls.insert(call, weight);
-                        tally.add_binary(&id, &Arc::new(caller), 1.0);
-                    }
-                }
-                tally.add_tree(&series.event, &Arc::new(tree), 1.0);
+    }
+
+    /// Adds the stacks of one event, and gives each binary the calls in them.
+    fn add_tree(&self, event: usize, tree: CallTree, tally: &mut Tally) {
+        let series = self.series(event, Method::Samples);
+        for (id, call, weight) in tree.calls() {
+            if let Some(counts) = tally.counts_mut(&id, &series) {
+                *counts.calls.entry(call).or_default() += weight;
+            } else if let Some(module) = self.in_stacks.get(&id) {
+                let mut caller = BinaryTally::new(&module.path);
+                caller.series.entry(series.clone()).or_default().calls.insert(call, weight);
+                tally.add_binary(&id, &Arc::new(caller), 1.0);
             }
-            modules.extend(self.in_stacks.drain().map(|(_, module)| module));
         }
-        tally
+        tally.add_tree(&series.event, &Arc::new(tree), 1.0);
     }
 
     fn series(&self, index: usize, method: Method) -> Series {

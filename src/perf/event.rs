@@ -29,6 +29,8 @@ pub struct Event {
     pub sample_id_all: bool,
     /// The weight of each sample, or `None` where we vary the rate and each weighs its own period.
     pub weight: Option<u64>,
+    /// Whether it counts nanoseconds.
+    pub is_timer: bool,
     /// Whether its samples are software traces.
     pub traces: bool,
 }
@@ -54,6 +56,7 @@ impl Event {
             // A recording's samples weigh the same, as in the other converters. The rate only scales
             // one recording against another.
             weight: Some(if is_frequency { (1_000_000_000 / rate).max(1) } else { rate }),
+            is_timer: names::is_timer(word(0) as u32, word(8)),
             traces: false,
         })
     }
@@ -84,6 +87,11 @@ impl Event {
     #[inline]
     pub fn has_branch_call_stacks(&self) -> bool {
         self.branch_type & u64::from(sys::PERF_SAMPLE_BRANCH_CALL_STACK) != 0
+    }
+
+    /// Roughly the nanoseconds of CPU time that `weight` stands for. There are a few cycles or instructions in each.
+    pub fn time_of(&self, weight: f64) -> u64 {
+        (if self.is_timer { weight } else { weight / 3.0 }) as u64
     }
 
     /// The bytes that those of the one-word `fields` that are present take up.

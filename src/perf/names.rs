@@ -1,7 +1,7 @@
 //! The names that perf gives to the kernel's generic events.
 
 use perf_event_open_sys::bindings::{
-    PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE,
+    PERF_COUNT_SW_TASK_CLOCK,    PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE,
 };
 
 // Each list is indexed by the kernel's number, and the first spelling is the one that perf prints.
@@ -74,6 +74,11 @@ fn parse_cache(name: &str) -> Option<u64> {
         |list| words.next_if(|word| number_of(word, list).is_some()).and_then(|word| number_of(word, list));
     let config = cache | next_of(OPERATIONS).unwrap_or(0) << 8 | next_of(RESULTS).unwrap_or(0) << 16;
     words.next().is_none().then_some(config)
+}
+
+/// Whether the event of this type and config counts nanoseconds.
+pub fn is_timer(kind: u32, config: u64) -> bool {
+    kind == PERF_TYPE_SOFTWARE && config <= PERF_COUNT_SW_TASK_CLOCK.into()
 }
 
 /// The name of an event that its recording does not name.

@@ -11,8 +11,7 @@ use crate::address::{Branch, Pid, RuntimeAddress, Tid};
 pub struct Sample<'a> {
     /// Whether it was taken in the kernel, a hypervisor or a guest.
     pub in_kernel: bool,
-    /// The id of the event that was opened, where samples start with it. A software trace has no such
-    /// event, and gives the CPU time that it stands for.
+    /// The id of the event that was opened, where samples start with it.
     pub id: u64,
     /// The sampled address.
     pub ip: RuntimeAddress,
@@ -24,6 +23,8 @@ pub struct Sample<'a> {
     pub time: u64,
     /// How many occurrences of the event it stands for.
     pub period: u64,
+    /// The nanoseconds of CPU time that a software trace stands for. It has them as its counter's value.
+    pub cpu_time: u64,
     /// Taken branches, newest first.
     pub branches: &'a [BranchEntry],
     /// The user registers of the event's mask, as little-endian words. Empty for a 32-bit process.
@@ -89,7 +90,9 @@ impl<'a> Sample<'a> {
         if !event.has(varying | sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER) {
             return Some(sample);
         }
-        if event.has(sys::PERF_SAMPLE_READ) {
+        if event.traces {
+            sample.cpu_time = word(&mut fields, sys::PERF_SAMPLE_READ)?;
+        } else if event.has(sys::PERF_SAMPLE_READ) {
             skip_counter_values(&mut fields, event.read_format)?;
         }
         let depth = word(&mut fields, sys::PERF_SAMPLE_CALLCHAIN)?;

@@ -127,71 +127,17 @@ impl Sampler {
         density: Density,
         machine: &Machine,
     ) -> anyhow::Result<Self> {
-        let mut size = wanted_ring_bytes(machine);
-        let rings = loop {
-            match machine.cpus.iter().map(|&cpu| Ring::new(cpu, size)).collect() {
-                Ok(rings) => break rings,
-                Err(_) if size > SMALLEST_RING => size /= 2,
-                Err(error) => return Err(refusal::of_rings(&error)),
-            }
-        };
-        let accepts = |change: fn(&mut perf_event_attr)| {
-            let mut attr = dummy_attr();
-            change(&mut attr);
-            open_event(&attr, 0, -1, 0).is_ok()
-        };
-        // Linux 5.12 and 6.0 brought these.
-        let has_build_ids = accepts(|attr| attr.set_build_id(1));
-        let counts_losses = accepts(|attr| attr.read_format = sys::PERF_FORMAT_LOST.into());
-
+        let rings = rings(machine)?;
         let (mut events, mut attrs) = (Events::default(), Vec::new());
         for counter in &plan.counters {
             let attr = plan::attr(counter, plan::rate(counter, sampling, density, machine), sampling);
-            let (sample_type, branch_type, register_mask) =
-                (attr.sample_type, attr.branch_sample_type, attr.sample_regs_user);
-            let name = counter.name.clone();
-            let weight =
-                (sample_type & u64::from(sys::PERF_SAMPLE_PERIOD) == 0).then_some(attr.sample_period);
-            let event = Event {
-                name,
-                sample_type,
-                branch_type,
-                register_mask,
-                sample_id_all: true,
-                weight,
-                ..Event::default()
-            };
-            attrs.extend(events.add(event).map(|index| (index, attr, &counter.cpus)));
+            attrs.extend(events.add(event_of(counter, &attr)).map(|index| (index, attr, counter)));
         }
-        let mut slots = Vec::new();
-        for (ring, &cpu) in machine.cpus.iter().enumerate() {
-            let here = attrs.iter().filter(|(.., cpus)| cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)));
-            let mut here: Vec<_> = here.map(|&(event, attr, _)| Slot { ring, cpu, event, attr }).collect();
-            if here.is_empty() {
-                here.push(Slot { ring, cpu, event: 0, attr: dummy_attr() });
-            }
-            // One event on each CPU also reports mappings and tasks.
-            let tracker = &mut here[0].attr;
-            for enable in [
-                perf_event_attr::set_mmap,
-                perf_event_attr::set_mmap2,
-                perf_event_attr::set_comm,
-                perf_event_attr::set_task,
-            ] {
-                enable(tracker, 1);
-            }
-            tracker.set_build_id(has_build_ids.into());
-            slots.extend(here);
-        }
-        for slot in &mut slots {
-            slot.attr.read_format = if counts_losses { sys::PERF_FORMAT_LOST.into() } else { 0 };
-        }
-        let descriptors = Vec::new();
         Ok(Self {
             events,
             rings,
-            slots,
-            descriptors,
+            slots: slots(&attrs, machine),
+            descriptors: Vec::new(),
             accepted: None,
             lost_in_records: 0,
             lost_in_closed: 0,
@@ -263,7 +209,7 @@ impl Sampler {
                             Some((event, Sample::parse(record, &self.events.list()[usize::from(event)])?))
                         };
                         if let Some((event, sample)) = stamp.event.and_then(parse) {
-                            let accepted = |ids: &mut HashMap<Tid, HashMap<_, _>>| {
+                            let accepted = |ids: &mut HashMap<Tid, IdsByEventAndRing>| {
                                 *ids.entry(sample.tid).or_default().entry((event, index)).or_insert(sample.id)
                             };
                             if self.accepted.as_mut().is_some_and(|ids| accepted(ids) != sample.id) {
@@ -300,8 +246,7 @@ impl Sampler {
 
     fn halve_rate(&mut self) {
         self.backed_off = Some((self.backed_off.map_or(1, |(times, _)| times + 1), Instant::now()));
-        let has_period = |slot: &&mut Slot| slot.attr.sample_type & u64::from(sys::PERF_SAMPLE_PERIOD) != 0;
-        for Slot { attr, .. } in self.slots.iter_mut().filter(has_period) {
+        for Slot { attr, .. } in self.slots.iter_mut().filter(|slot| tells_period(&slot.attr)) {
             // The two share a field.
             attr.sample_period = if attr.freq() == 1 {
                 attr.sample_freq.div_ceil(2)
@@ -346,4 +291,67 @@ impl Sampler {
         self.sweep(feed, |_, _| {});
         feed.add_lost(lost.saturating_sub(self.lost_in_records));
     }
+}
+
+/// A ring for each CPU, as large as the limit on locked memory allows.
+fn rings(machine: &Machine) -> anyhow::Result<Vec<Ring>> {
+    let mut size = wanted_ring_bytes(machine);
+    loop {
+        match machine.cpus.iter().map(|&cpu| Ring::new(cpu, size)).collect() {
+            Ok(rings) => return Ok(rings),
+            Err(_) if size > SMALLEST_RING => size /= 2,
+            Err(error) => return Err(refusal::of_rings(&error)),
+        }
+    }
+}
+
+/// How to read the samples of `counter`, when it is opened with `attr`.
+fn event_of(counter: &Counter, attr: &perf_event_attr) -> Event {
+    Event {
+        name: counter.name.clone(),
+        sample_type: attr.sample_type,
+        branch_type: attr.branch_sample_type,
+        register_mask: attr.sample_regs_user,
+        sample_id_all: true,
+        weight: (!tells_period(attr)).then_some(attr.sample_period),
+        is_timer: counter.is_timer(),
+        ..Event::default()
+    }
+}
+
+fn tells_period(attr: &perf_event_attr) -> bool {
+    attr.sample_type & u64::from(sys::PERF_SAMPLE_PERIOD) != 0
+}
+
+/// Spreads events, each given with its index, over the CPUs that have them.
+fn slots(events: &[(u16, perf_event_attr, &Counter)], machine: &Machine) -> Vec<Slot> {
+    let accepts = |change: fn(&mut perf_event_attr)| {
+        let mut attr = dummy_attr();
+        change(&mut attr);
+        open_event(&attr, 0, -1, 0).is_ok()
+    };
+    // Linux 5.12 and 6.0 brought these.
+    let has_build_ids = accepts(|attr| attr.set_build_id(1));
+    let counts_losses = accepts(|attr| attr.read_format = sys::PERF_FORMAT_LOST.into());
+
+    let mut slots = Vec::new();
+    for (ring, &cpu) in machine.cpus.iter().enumerate() {
+        let here = events.iter().filter(|(.., counter)| counter.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)));
+        let mut here: Vec<_> = here.map(|&(event, attr, _)| Slot { ring, cpu, event, attr }).collect();
+        if here.is_empty() {
+            here.push(Slot { ring, cpu, event: 0, attr: dummy_attr() });
+        }
+        // One event on each CPU also reports mappings and tasks.
+        let tracker = &mut here[0].attr;
+        tracker.set_mmap(1);
+        tracker.set_mmap2(1);
+        tracker.set_comm(1);
+        tracker.set_task(1);
+        tracker.set_build_id(has_build_ids.into());
+        slots.extend(here);
+    }
+    for slot in &mut slots {
+        slot.attr.read_format = if counts_losses { sys::PERF_FORMAT_LOST.into() } else { 0 };
+    }
+    slots
 }

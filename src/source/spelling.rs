@@ -37,7 +37,7 @@ pub struct Counter {
 impl Counter {
     /// Whether it counts nanoseconds.
     pub fn is_timer(&self) -> bool {
-        self.kind == sys::PERF_TYPE_SOFTWARE && self.config[0] <= sys::PERF_COUNT_SW_TASK_CLOCK.into()
+        names::is_timer(self.kind, self.config[0])
     }
 }
 

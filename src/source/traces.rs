@@ -62,7 +62,7 @@ impl Traces {
         let fields = sys::PERF_SAMPLE_BRANCH_STACK | sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER;
         let event = Event {
             name: name.unwrap_or("cpu-clock:u").into(),
-            sample_type: (SAMPLE_TYPE | fields).into(),
+            sample_type: (SAMPLE_TYPE | sys::PERF_SAMPLE_READ | fields).into(),
             branch_type: sys::PERF_SAMPLE_BRANCH_ANY.into(),
             register_mask: REGISTERS,
             traces: true,
@@ -102,8 +102,8 @@ impl Traces {
 /// The sample that branch hardware would have made at the trace's end.
 fn encode(trace: &Trace) -> Vec<u8> {
     let mut record = Encoder::default();
-    let task = Task { id: trace.cpu_time, pid: trace.pid, tid: trace.tid, time: trace.time };
-    record.sample(task, trace.end, trace.weight, |out| match (out.branches(trace.branches), trace.stack) {
+    let task = Task { id: 0, pid: trace.pid, tid: trace.tid, time: trace.time };
+    record.sample(task, trace.end, trace.weight, |out| match (out.words([trace.cpu_time]).branches(trace.branches), trace.stack) {
         (out, Some(stack)) if !stack.bytes.is_empty() => {
             let (abi, size) = (sys::PERF_SAMPLE_REGS_ABI_64.into(), stack.bytes.len() as u64);
             out.words([abi, stack.bp, stack.sp, trace.end.0, size.next_multiple_of(8)])
