@@ -68,6 +68,12 @@ fn record(cli: Cli) -> anyhow::Result<u8> {
     if targets.iter().all(|(_, cli)| cli.input.command.is_empty()) {
         service::shed_privileges()?;
     }
-    let settings = targets.into_iter().map(|(name, cli)| Settings::new(name, cli, inheritance));
-    service::run(settings.collect::<anyhow::Result<_>>()?, signals)
+    let (mut usable, mut status) = (Vec::new(), 0);
+    for (name, cli) in targets {
+        match Settings::new(name.clone(), cli, inheritance) {
+            Ok(settings) => usable.push(settings),
+            Err(error) => status = service::give_up(name, error)?,
+        }
+    }
+    Ok(service::run(usable, signals)?.max(status))
 }

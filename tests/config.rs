@@ -104,6 +104,8 @@ fn a_mistake_is_named_with_its_place_and_its_remedy() {
     }
     let scratch = Scratch::new();
     assert!(scratch.expect(2, "--config missing.toml", &[]).contains("missing.toml: No such file"));
+    scratch.write("rate.toml", b"[target.a]\ninput = 'perf.data'\nfreq = 9");
+    assert!(scratch.expect(2, "--config rate.toml", &[]).contains("error: a: -F, -c"));
 }
 
 #[test]
@@ -111,7 +113,8 @@ fn targets_are_recorded_side_by_side_and_one_that_fails_leaves_the_others() {
     let scratch = Scratch::new();
     let [one, two] = [1, 2].map(|release| Running::start(&mut Command::new(daemon(release))));
     let text = format!(
-        "freq = 2000\nformat = 'llvm-text'\n[target.one]\npid = {}\n[target.two]\npid = {}\n[target.gone]\npid = 2147483647",
+        "freq = 2000\nformat = 'llvm-text'\n[target.one]\npid = {0}\n[target.two]\npid = {1}\n[target.gone]\npid = 2147483647\n\
+         [target.lost]\npid = {0}\nbinary = 'missing'",
         one.pid(),
         two.pid()
     );
@@ -125,7 +128,9 @@ fn targets_are_recorded_side_by_side_and_one_that_fails_leaves_the_others() {
         ["one", "two"].iter().all(|name| scratch.out(name).join("daemon.prof.txt").exists()).then_some(())
     });
     recorder.0.signal(SIGTERM);
-    assert!(recorder.expect(1).contains("error: gone: there is no process"));
+    let said = recorder.expect(1);
+    assert!(said.contains("error: gone: there is no process"), "{said}");
+    assert!(said.contains("error: lost: cannot use --binary missing"), "{said}");
     assert_eq!(scratch.hot("one/daemon.prof.txt"), ["serve_release_1"]);
     assert_eq!(scratch.hot("two/daemon.prof.txt"), ["serve_release_2"]);
 }

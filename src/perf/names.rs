@@ -1,7 +1,7 @@
 //! The names that perf gives to the kernel's generic events.
 
 use perf_event_open_sys::bindings::{
-    PERF_COUNT_SW_TASK_CLOCK,    PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE,
+    PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE,
 };
 
 // Each list is indexed by the kernel's number, and the first spelling is the one that perf prints.

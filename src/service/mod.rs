@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use self::manager::Manager;
 pub use self::privileges::shed_privileges;
 use crate::pipeline::{Order, Outcome, Pipeline};
-use crate::settings::Settings;
+use crate::settings::{Settings, WrongCall};
 
 /// The signals that we have been sent.
 pub struct Signals(signal_hook::iterator::Signals);
@@ -29,19 +29,28 @@ impl Signals {
     }
 }
 
+/// Reports a target that cannot start, and gives its exit status. Only a wrong call stops the others too.
+pub fn give_up(name: Option<String>, error: anyhow::Error) -> anyhow::Result<u8> {
+    match name {
+        None => Err(error),
+        Some(name) if error.is::<WrongCall>() => Err(error.context(name)),
+        Some(name) => {
+            log::error!("{name}: {error:#}");
+            Ok(1)
+        }
+    }
+}
+
 /// Records or converts each of `targets` until all have ended, and gives the exit status.
 pub fn run(targets: Vec<Settings>, signals: Signals) -> anyhow::Result<u8> {
     let signals = signals.into_channel()?;
     let (running, all_ended) = bounded(0);
     let (mut pipelines, mut status) = (Vec::new(), 0);
     for settings in targets {
-        match (settings.name.clone(), Pipeline::start(settings, running.clone())) {
-            (_, Ok(pipeline)) => pipelines.push(pipeline),
-            (None, Err(error)) => return Err(error),
-            (Some(name), Err(error)) => {
-                log::error!("{name}: {error:#}");
-                status = 1;
-            }
+        let name = settings.name.clone();
+        match Pipeline::start(settings, running.clone()) {
+            Ok(pipeline) => pipelines.push(pipeline),
+            Err(error) => status = give_up(name, error)?,
         }
     }
     drop(running);

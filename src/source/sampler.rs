@@ -336,7 +336,9 @@ fn slots(events: &[(u16, perf_event_attr, &Counter)], machine: &Machine) -> Vec<
 
     let mut slots = Vec::new();
     for (ring, &cpu) in machine.cpus.iter().enumerate() {
-        let here = events.iter().filter(|(.., counter)| counter.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)));
+        let here = events
+            .iter()
+            .filter(|(.., counter)| counter.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)));
         let mut here: Vec<_> = here.map(|&(event, attr, _)| Slot { ring, cpu, event, attr }).collect();
         if here.is_empty() {
             here.push(Slot { ring, cpu, event: 0, attr: dummy_attr() });

@@ -103,14 +103,16 @@ impl Traces {
 fn encode(trace: &Trace) -> Vec<u8> {
     let mut record = Encoder::default();
     let task = Task { id: 0, pid: trace.pid, tid: trace.tid, time: trace.time };
-    record.sample(task, trace.end, trace.weight, |out| match (out.words([trace.cpu_time]).branches(trace.branches), trace.stack) {
-        (out, Some(stack)) if !stack.bytes.is_empty() => {
-            let (abi, size) = (sys::PERF_SAMPLE_REGS_ABI_64.into(), stack.bytes.len() as u64);
-            out.words([abi, stack.bp, stack.sp, trace.end.0, size.next_multiple_of(8)])
-                .padded(stack.bytes, 0)
-                .words([size])
+    record.sample(task, trace.end, trace.weight, |out| {
+        match (out.words([trace.cpu_time]).branches(trace.branches), trace.stack) {
+            (out, Some(stack)) if !stack.bytes.is_empty() => {
+                let (abi, size) = (sys::PERF_SAMPLE_REGS_ABI_64.into(), stack.bytes.len() as u64);
+                out.words([abi, stack.bp, stack.sp, trace.end.0, size.next_multiple_of(8)])
+                    .padded(stack.bytes, 0)
+                    .words([size])
+            }
+            (out, _) => out.words([sys::PERF_SAMPLE_REGS_ABI_NONE.into(), 0]),
         }
-        (out, _) => out.words([sys::PERF_SAMPLE_REGS_ABI_NONE.into(), 0]),
     });
     record.0
 }
