@@ -9,7 +9,7 @@ use gimli::{AttributeValue, LittleEndian, Reader, SectionId, UnitOffset};
 
 use super::file::{DwarfFile, FileTable, Shared, Slice};
 use super::function::Declaration;
-use super::unit::{Unit, find, number};
+use super::unit::{Landmarks, Unit, find, number};
 
 /// A concrete entry leads to an abstract one, that to a declaration, and LTO adds a step.
 const MAX_REFERENCES: usize = 16;
@@ -20,11 +20,13 @@ pub struct Declarations<'a> {
     by_entry: HashMap<(*const DwarfFile, u64), Arc<Declaration>>,
     /// By file, line program and number.
     paths: HashMap<(*const DwarfFile, u64, u32), Option<Arc<str>>>,
+    /// By file and unit.
+    landmarks: HashMap<(*const DwarfFile, u64), Landmarks>,
 }
 
 impl<'a> Declarations<'a> {
     pub fn new(unit: &'a Unit<'a>) -> Self {
-        Self { unit, by_entry: HashMap::default(), paths: HashMap::default() }
+        Self { unit, by_entry: HashMap::default(), paths: HashMap::default(), landmarks: HashMap::default() }
     }
 
     /// The declaration of the entry at `offset` in the `.debug_info` of `file`.
@@ -70,7 +72,8 @@ impl<'a> Declarations<'a> {
             let origin = find(attributes, gimli::DW_AT_abstract_origin);
             let Some(next) = origin.or_else(|| find(attributes, gimli::DW_AT_specification)) else {
                 if found.line == 0 && found.name.as_ref().is_some_and(|name| name.starts_with("operator()")) {
-                    let closure = unit.entry(unit.parent(entry.offset())?)?;
+                    let landmarks = self.landmarks.entry((file, unit.extent.start)).or_default();
+                    let closure = unit.entry(unit.parent(entry.offset(), landmarks)?)?;
                     found.closure_line = number(closure.attrs(), gimli::DW_AT_decl_line).unwrap_or(0);
                     if let Some(index) = number(closure.attrs(), gimli::DW_AT_decl_file) {
                         found.file = self.path_in(unit, index)?;

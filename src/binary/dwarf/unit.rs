@@ -2,6 +2,7 @@
 //!
 //! gimli's own `Unit` wants every section in memory. This one reads a few bytes when it is opened.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,6 +17,15 @@ use crate::binary::sections::little_endian;
 
 /// One entry, with its attributes.
 pub type Entry = gimli::DebuggingInformationEntry<Shared>;
+
+/// The parents of some of a unit's entries, and of all their ancestors.
+pub type Landmarks = BTreeMap<UnitOffset, UnitOffset>;
+
+/// How many entries a walk passes before it leaves a landmark.
+const LANDMARK_SPACING: usize = 64;
+
+/// Without links to siblings every entry with children is a landmark. This many take about 130 MiB.
+const MAX_LANDMARKS: usize = 1 << 22;
 
 /// A unit of `.debug_info`.
 pub struct Unit<'a> {
@@ -101,26 +111,45 @@ impl<'a> Unit<'a> {
         }
     }
 
-    /// The entry that holds the one at `child`. This walks from the root, over siblings where it can.
-    pub fn parent(&self, child: UnitOffset) -> anyhow::Result<UnitOffset> {
-        let bytes = self.loaded.clone().map_or_else(|| self.read(0, child.0 as u64), Ok)?;
-        let (mut at, mut open, mut attributes) = (self.root.offset(), Vec::new(), Vec::new());
+    /// The entry that holds the one at `child`. This walks from the nearest of `landmarks`, over siblings
+    /// where it can, and leaves more of them. So all the walks in a unit together pass over it about once.
+    pub fn parent(&self, child: UnitOffset, landmarks: &mut Landmarks) -> anyhow::Result<UnitOffset> {
+        let root = self.root.offset();
+        let nearest = landmarks.range(..=child).next_back();
+        let (start, mut parent) = nearest.map_or((root, root), |(&at, &parent)| (at, parent));
+        if child <= start {
+            return Ok(parent);
+        }
+        let bytes = match &self.loaded {
+            Some(bytes) => bytes.range(start.0..child.0),
+            None => self.read(start.0 as u64, (child.0 - start.0) as u64)?,
+        };
+        let (mut at, mut unmarked, mut attributes) = (start, 0, Vec::new());
         while at < child {
-            let rest = Slice::new(bytes.bytes().get(at.0..).unwrap_or_default(), LittleEndian);
+            let rest = Slice::new(bytes.bytes().get(at.0 - start.0..).unwrap_or_default(), LittleEndian);
             let mut entries = EntriesRaw::new(rest, self.encoding, &self.abbreviations, at);
-            let mut sibling = None;
-            if let Some(abbreviation) = entries.read_abbreviation()? {
-                entries.read_attributes(abbreviation.attributes(), &mut attributes)?;
-                match find(&attributes, gimli::DW_AT_sibling) {
-                    Some(AttributeValue::UnitRef(next)) if at < next && next <= child => sibling = Some(next),
-                    _ => open.extend(abbreviation.has_children().then_some(at)),
-                }
-            } else {
-                open.pop();
+            let Some(abbreviation) = entries.read_abbreviation()? else {
+                (at, parent) = (entries.next_offset(), landmarks.get(&parent).copied().unwrap_or(root));
+                continue;
+            };
+            entries.read_attributes(abbreviation.attributes(), &mut attributes)?;
+            let sibling = match find(&attributes, gimli::DW_AT_sibling) {
+                Some(AttributeValue::UnitRef(next)) if at < next && next <= child => Some(next),
+                _ => None,
+            };
+            let enters = sibling.is_none() && abbreviation.has_children();
+            unmarked += 1;
+            if enters || unmarked == LANDMARK_SPACING {
+                ensure!(landmarks.len() < MAX_LANDMARKS, "a unit has implausibly many entries");
+                landmarks.insert(at, parent);
+                unmarked = 0;
+            }
+            if enters {
+                parent = at;
             }
             at = sibling.unwrap_or(entries.next_offset());
         }
-        Ok(open.pop().unwrap_or(self.root.offset()))
+        Ok(parent)
     }
 
     fn read(&self, offset: u64, length: u64) -> anyhow::Result<Shared> {
