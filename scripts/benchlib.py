@@ -46,7 +46,7 @@ def run(command: Command, env: Mapping[str, str] | None = None) -> str:
             command, capture_output=True, text=True, errors="replace", env={**os.environ, **(env or {})}
         )
     except FileNotFoundError:
-        fail(f"{command[0]} is missing; run scripts/setup")
+        fail(f"{command[0]} is missing; run scripts/setup bench")
     if done.returncode != 0:
         fail(f"{shlex.join(map(str, command))} ended with status {done.returncode}:\n{done.stderr}")
     return done.stdout
