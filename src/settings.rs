@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 
 use crate::address::Pid;
 use crate::binary::Binary;
+use crate::binary::chosen::Chosen;
 use crate::binary::search::Search;
 use crate::cli::{Cli, DEFAULT_OUT, InputArgs, MergeArgs, OutputArgs, SamplingArgs};
 use crate::output::{folder, publish};
@@ -59,7 +60,7 @@ impl Settings {
             name,
             source,
             ingest: ingest::Settings {
-                binaries: publish.binaries.clone(),
+                chosen: publish.chosen.clone(),
                 search: publish.search.clone(),
                 stacks,
                 contexts: output.context_sensitive,
@@ -137,7 +138,7 @@ fn publish_settings(output: &OutputArgs) -> anyhow::Result<publish::Settings> {
         log::warn!("--debug-dir {} is not a folder", missing.display());
     }
     Ok(publish::Settings {
-        binaries: output.binary.iter().map(open).collect::<anyhow::Result<_>>()?,
+        chosen: Chosen(output.binary.iter().map(open).collect::<anyhow::Result<_>>()?),
         search: Search { debug_dirs: output.debug_dir.clone(), debuginfod: output.debuginfod },
         export: export::Options {
             formats: output.format.clone(),

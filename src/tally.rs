@@ -145,6 +145,11 @@ impl BinaryTally {
         }
     }
 
+    /// The places that it ran from, [`Self::path`] first.
+    pub fn places(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.path].into_iter().chain(self.paths.keys().filter(|&path| *path != self.path))
+    }
+
     /// Its samples, of all events.
     pub fn samples(&self) -> u64 {
         self.series.values().fold(0, |sum, counts| sum.saturating_add(counts.samples))

@@ -133,7 +133,7 @@ impl Recording {
                 module.file.clone().ok().and_then(|file| DebugInfo::open(file, &Search::default()).ok());
             name_frames(module, debug.as_mut(), &Search::default(), offsets)
         });
-        folded.text(&self.maps[0].1.id, 1.0, false)
+        folded.text(&self.maps[0].1.id, 1.0)
     }
 
     /// Joins short copies, and compares each stack with that of the whole copy.

@@ -211,6 +211,22 @@ fn a_new_build_takes_the_names_once_it_is_good_even_across_a_restart() {
 }
 
 #[test]
+fn a_build_that_moves_is_known_by_its_busiest_path_and_found_at_any() {
+    let (scratch, builds) = (Scratch::new(), Builds::new());
+    let mut fed = Fed::start(&scratch, "");
+    for (step, (release, samples)) in (1..).zip([("1", 200), ("2", 500)]) {
+        let path = scratch.path(release).join("app");
+        fed.feed(&life(&builds.install(&path, 1), step, "hot_a", samples));
+    }
+    assert_eq!(fed.finish(), Some(0));
+    assert_eq!(scratch.binary("app")["path"], json!(scratch.path("2/app")));
+
+    fs::remove_file(scratch.path("2/app")).unwrap();
+    assert_eq!(Fed::start(&scratch, "--resume --format order").finish(), Some(0));
+    assert_eq!(scratch.binary("app")["files"], json!(["app.prof.txt", "app.order"]));
+}
+
+#[test]
 fn a_rollback_gets_its_names_back() {
     let (scratch, builds) = (Scratch::new(), Builds::new());
     let mut fed = Fed::start(&scratch, "");

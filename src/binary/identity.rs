@@ -16,8 +16,9 @@ impl BuildId {
     /// Whether a recording that gives `recorded` means this build. perf has room for 20 bytes: it cuts
     /// longer ids, and before 5.11 it padded shorter ones with zeros.
     pub fn matches(&self, recorded: &Self) -> bool {
-        let field = |id: &Self| std::array::from_fn::<u8, 20, _>(|i| id.0.get(i).copied().unwrap_or(0));
-        field(self) == field(recorded)
+        const ROOM: usize = 20;
+        let field = std::array::from_fn::<u8, ROOM, _>(|i| self.0.get(i).copied().unwrap_or(0));
+        self == recorded || field == *recorded.0
     }
 }
 
@@ -53,6 +54,14 @@ impl BinaryId {
     /// The identity of a file that is known only from what a recording says about it.
     pub fn of_description(description: &str) -> Self {
         Self::Unread(Md5::digest(description).into())
+    }
+
+    /// Whether a recording that gives `recorded` means this build.
+    pub fn matches(&self, recorded: &Self) -> bool {
+        match (self, recorded) {
+            (Self::Build(own), Self::Build(recorded)) => own.matches(recorded),
+            _ => self == recorded,
+        }
     }
 
     /// The build id, if that is what identifies the binary.

@@ -1,5 +1,6 @@
 //! Executables and shared libraries: who they are, and what their files say about their code.
 
+pub mod chosen;
 pub mod decode;
 pub mod demangle;
 pub mod dwarf;

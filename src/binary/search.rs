@@ -33,13 +33,8 @@ pub struct Search {
 
 impl Search {
     /// A file with the code of build `id`, which is no longer at `recorded_path`.
-    pub fn find_binary(&self, id: &BuildId, recorded_path: &Path) -> Option<Binary> {
-        self.find_identical(&BinaryId::Build(id.clone()), recorded_path)
-    }
-
-    /// Like [`Self::find_binary`], also for a binary that is known by a digest of its code.
-    pub fn find_identical(&self, id: &BinaryId, recorded_path: &Path) -> Option<Binary> {
-        let wanted = |found: &Binary| same_build(&found.id, id) && holds(found, ".text");
+    pub fn find_binary(&self, id: &BinaryId, recorded_path: &Path) -> Option<Binary> {
+        let wanted = |found: &Binary| found.id.matches(id) && holds(found, ".text");
         let by_id = id.build_id().into_iter().flat_map(|id| self.by_build_id(id));
         let paths = by_id.chain(self.by_name(recorded_path)).chain(self.by_listing());
         let local = paths.filter_map(open_own).find(wanted);
@@ -51,7 +46,7 @@ impl Search {
         let link = DebugLink::of(binary);
         let wanted = |found: &Binary| {
             let linked = |link: &DebugLink| binary.id.build_id().is_none() && link.matches(found);
-            holds(found, section) && (same_build(&found.id, &binary.id) || link.as_ref().is_some_and(linked))
+            holds(found, section) && (found.id.matches(&binary.id) || link.as_ref().is_some_and(linked))
         };
         let id = binary.id.build_id();
         let linked = link.iter().map(|link| binary.path.with_file_name(&link.name));
@@ -221,14 +216,6 @@ fn open_own(path: PathBuf) -> Option<Binary> {
 
 fn holds(file: &Binary, section: &str) -> bool {
     Sections::of(&file.elf).is_ok_and(|sections| sections.has(section))
-}
-
-fn same_build(found: &BinaryId, wanted: &BinaryId) -> bool {
-    match (found, wanted) {
-        // Only an id of 20 bytes can be one that perf has cut or padded.
-        (BinaryId::Build(found), BinaryId::Build(wanted)) if wanted.0.len() == 20 => found.matches(wanted),
-        _ => found == wanted,
-    }
 }
 
 fn id_path(directory: &Path, id: &BuildId) -> PathBuf {

@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use foldhash::HashMap;
 
@@ -13,9 +14,6 @@ use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
 use crate::stack::tree::{CallTree, Frame, Mark};
-
-/// What follows the name of a joined frame, when those are marked. Flame graph tools know this form.
-pub const JOINED_SUFFIX: &str = "_[j]";
 
 /// A call tree with a name for each of its frames.
 pub struct Folded<'a> {
@@ -50,22 +48,21 @@ impl<'a> Folded<'a> {
     }
 
     /// The stacks that pass through `binary`, sorted. A count is a weight divided by `unit`.
-    pub fn text(&self, binary: &BinaryId, unit: f64, mark_joined: bool) -> String {
+    pub fn text(&self, binary: &BinaryId, unit: f64) -> String {
         let mut weights: BTreeMap<String, f64> = BTreeMap::new();
         self.tree.for_each_stack(|stack, weight| {
             if stack.iter().any(|frame| frame.place.is_some_and(|(id, _)| id == binary)) {
-                *weights.entry(self.line(stack, mark_joined)).or_default() += weight.total();
+                *weights.entry(self.line(stack)).or_default() += weight.total();
             }
         });
         let counts = weights.into_iter().map(|(line, weight)| (line, (weight / unit).round() as u64));
         counts.filter(|&(_, count)| count > 0).map(|(line, count)| format!("{line} {count}\n")).collect()
     }
 
-    fn line(&self, stack: &[Frame], mark_joined: bool) -> String {
+    fn line(&self, stack: &[Frame]) -> String {
         let mut line = String::new();
         for frame in stack {
-            let joined = mark_joined && matches!(frame.mark, Mark::Joined | Mark::JoinedFunction);
-            let mut push = |name: &str| line.extend([name, if joined { JOINED_SUFFIX } else { "" }, ";"]);
+            let mut push = |name: &str| line.extend([name, ";"]);
             match (frame.mark, frame.place.and_then(|place| self.names.get(&place)).map(Vec::as_slice)) {
                 (Mark::Unjoined, _) => push("[unjoined]"),
                 (_, None | Some([])) => push("[unknown]"),
@@ -78,6 +75,11 @@ impl<'a> Folded<'a> {
     }
 }
 
+/// What a frame without a symbol is called: the name of its file at `path`, in brackets.
+pub fn nameless_frame(path: &Path) -> String {
+    format!("[{}]", path.file_name().unwrap_or_default().to_string_lossy().trim_matches(['[', ']']))
+}
+
 /// For each of `offsets`, which are sorted, its function and those inlined there, outermost first.
 /// Names come from `debug`, or else from symbols, or else are the file's name in brackets.
 pub fn name_frames(
@@ -86,8 +88,7 @@ pub fn name_frames(
     search: &Search,
     offsets: &[FileOffset],
 ) -> Vec<Vec<String>> {
-    let file_name = module.path.file_name().unwrap_or_default().to_string_lossy();
-    let nameless = format!("[{}]", file_name.trim_matches(['[', ']']));
+    let nameless = nameless_frame(&module.path);
     let Ok(binary) = &module.file else { return vec![vec![nameless]; offsets.len()] };
     let addresses: Vec<_> = offsets.iter().map(|&offset| binary.elf.link_address(offset)).collect();
     let known: Vec<_> = addresses.iter().flatten().copied().collect();
@@ -140,10 +141,7 @@ mod tests {
             id if *id == library => vec![vec!["<[u8; 4]>::f\n".into()]; offsets.len()],
             _ => Vec::new(),
         });
-        assert_eq!(folded.text(&app, 10.0, false), "main;[unknown] 1\nmain;inlined;<[u8: 4]>::f: 3\n");
-        assert_eq!(
-            folded.text(&library, 10.0, true),
-            "main;inlined;<[u8: 4]>::f: 1\nmain_[j];inlined_[j];<[u8: 4]>::f: 2\n"
-        );
+        assert_eq!(folded.text(&app, 10.0), "main;[unknown] 1\nmain;inlined;<[u8: 4]>::f: 3\n");
+        assert_eq!(folded.text(&library, 10.0), "main;inlined;<[u8: 4]>::f: 3\n");
     }
 }

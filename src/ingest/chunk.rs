@@ -2,7 +2,7 @@
 
 use crate::address::{Pid, Tid};
 use crate::perf::event::Event;
-use crate::process::store::Provenance;
+use crate::process::provenance::Provenance;
 
 /// The room for records in a chunk. A record is under 64 KiB.
 pub const CHUNK_BYTES: usize = 256 << 10;

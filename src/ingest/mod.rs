@@ -20,7 +20,8 @@ use self::survey::Survey;
 use self::window::Window;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
-use crate::binary::{Binary, Module};
+use crate::binary::Module;
+use crate::binary::chosen::Chosen;
 use crate::process::residency::Reading;
 use crate::process::store::Store;
 use crate::stack::{self, Stacks};
@@ -37,7 +38,7 @@ const LIVENESS_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     /// The binaries that the user named.
-    pub binaries: Vec<Arc<Binary>>,
+    pub chosen: Chosen,
     /// Where else binaries may be.
     pub search: Search,
     /// How stacks are joined.
@@ -75,7 +76,7 @@ pub struct Ingest {
 impl Ingest {
     /// A stage that has seen nothing.
     pub fn new(settings: Settings) -> Self {
-        let store = Store::new(settings.binaries, settings.search);
+        let store = Store::new(settings.chosen, settings.search);
         Self {
             window: Window::default(),
             attributor: Attributor::default(),

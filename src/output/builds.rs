@@ -4,7 +4,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
@@ -12,6 +11,7 @@ use rayon::prelude::*;
 
 use super::choice::{Candidate, Choice};
 use crate::address::FileOffset;
+use crate::binary::chosen::Chosen;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
 use crate::binary::symbols::Symbols;
@@ -19,34 +19,11 @@ use crate::binary::{Binary, Module};
 use crate::export::{Export, Exporter, Options};
 use crate::format::folded;
 use crate::perf::names::suitability;
+use crate::tally::BinaryTally;
+use crate::verdict::Verdict;
 
-/// Finds build `id` from stored counts alone: among the user's `chosen` binaries, at the `path` that it
-/// ran from, or where `search` looks.
-pub fn find_module(id: &BinaryId, path: &Path, chosen: &[Arc<Binary>], search: &Search) -> Module {
-    let is_it = |binary: &Binary| match (id, &binary.elf.build_id) {
-        (BinaryId::Build(recorded), Some(own)) if recorded.0.len() == 20 => own.matches(recorded),
-        _ => binary.id == *id,
-    };
-    let namesake = chosen.iter().find(|binary| binary.path.file_name() == path.file_name());
-    let file = match (chosen.iter().find(|binary| is_it(binary)), namesake, id) {
-        (Some(binary), ..) | (_, Some(binary), BinaryId::Unread(_)) => Ok(binary.clone()),
-        (_, Some(binary), _) => Err(format!(
-            "{} is another build: its id is {}, and the recorded one is {id}. Give --binary the build that ran",
-            binary.path.display(),
-            binary.id
-        )),
-        _ => (Binary::open(path).ok().filter(is_it).or_else(|| search.find_identical(id, path)))
-            .map(Arc::new)
-            .ok_or_else(|| {
-                format!(
-                    "build {id} is not at {}. Name it with --binary, or its folder with --debug-dir; \
-                     a debug file alone has no code",
-                    path.display()
-                )
-            }),
-    };
-    Module { id: id.clone(), path: path.into(), file }
-}
+/// The export of each usable event of one build, the best first. Only the best one's failure is an error.
+pub type Exports<'a> = anyhow::Result<Vec<(&'a Choice<'a>, Export)>>;
 
 struct Open {
     module: Arc<Module>,
@@ -55,16 +32,14 @@ struct Open {
 
 /// See the module's description. It holds no more builds than the totals do.
 pub struct Builds {
-    chosen: Vec<Arc<Binary>>,
+    chosen: Chosen,
     search: Search,
     open: BTreeMap<BinaryId, Open>,
-    /// What the next call of [`Self::export`] for a build gives, within one roll.
-    ahead: BTreeMap<BinaryId, anyhow::Result<Export>>,
 }
 
 impl Builds {
-    pub fn new(chosen: Vec<Arc<Binary>>, search: Search) -> Self {
-        Self { chosen, search, open: BTreeMap::new(), ahead: BTreeMap::new() }
+    pub fn new(chosen: Chosen, search: Search) -> Self {
+        Self { chosen, search, open: BTreeMap::new() }
     }
 
     /// Takes a module that the recording has sampled.
@@ -72,7 +47,7 @@ impl Builds {
         match self.open.get_mut(&module.id) {
             Some(open) if module.file.is_ok() || open.module.file.is_err() => open.module = module,
             Some(_) => {}
-            None => drop(self.open.insert(module.id.clone(), Open { module, exporter: None })),
+            None => drop(self.open.insert(module.id.clone(), Open::new(module))),
         }
     }
 
@@ -81,60 +56,52 @@ impl Builds {
         self.open.get(id)?.module.file.as_ref().err()
     }
 
-    /// Exports the best series of each of `builds` that is open, side by side, for [`Self::export`] to hand out.
-    pub(super) fn export_ahead(&mut self, builds: &[&Candidate], options: &Options) {
-        let export = |(id, open): (&BinaryId, &mut Open)| {
-            let best = &builds.iter().find(|build| build.id == id)?.choices[0];
-            Some((id.clone(), open.export(best, options, &self.search)))
-        };
-        self.ahead = self.open.par_iter_mut().filter_map(export).collect();
+    /// Exports `builds` side by side.
+    pub fn export<'a>(&mut self, builds: &[&'a Candidate], options: &Options) -> Vec<Exports<'a>> {
+        let mut taken: Vec<_> = builds.iter().map(|&build| (build, self.open.remove(build.id))).collect();
+        let exports = taken.par_iter_mut().map(|(build, open)| self.export_one(build, open, options)).collect();
+        self.open.extend(taken.into_iter().filter_map(|(build, open)| Some((build.id.clone(), open?))));
+        exports
     }
 
-    /// Makes the files of one series of build `id`, which ran from `path`.
-    pub fn export(
-        &mut self,
-        (id, path): (&BinaryId, &Path),
-        choice: &Choice,
-        options: &Options,
-    ) -> anyhow::Result<Export> {
-        let mut ahead = self.ahead.remove(id);
+    /// A file that turns out to hold another build by now is closed, and the build is looked for once more.
+    fn export_one<'a>(&self, build: &'a Candidate, slot: &mut Option<Open>, options: &Options) -> Exports<'a> {
         for _ in 0..2 {
-            let (open, search) = self.get(id, path);
-            let Ok(binary) = open.module.file.clone() else { break };
-            let read = open.exporter.as_ref().map_or(binary, |exporter| exporter.binary().clone());
-            let export = ahead.take().unwrap_or_else(|| open.export(choice, options, search));
+            let open = slot.get_or_insert_with(|| Open::new(self.find(build.id, build.binary)));
+            let file = open.module.file.clone().map_err(|cause| anyhow!(cause))?;
+            let read = open.exporter.as_ref().map_or(file, |exporter| exporter.binary().clone());
+            let exports = open.export_all(build, options, &self.search);
             if !is_overwritten(&read) {
                 // The next try looks for debug information again, which may have been installed by then.
-                open.exporter.take_if(|_| export.is_err());
-                return export;
+                open.exporter.take_if(|_| exports.is_err());
+                return exports;
             }
-            self.open.remove(id);
+            *slot = None;
         }
-        Err(anyhow!(self.fault(id).cloned().unwrap_or("its file changes while it is read".into())))
+        Err(anyhow!("its file changes while it is read"))
     }
 
-    /// The names of the frames at `offsets`, for folded stacks.
+    /// The names of the frames at `offsets` in build `id`, for folded stacks. It may have no counts of its own.
     pub fn name_frames(
         &mut self,
         id: &BinaryId,
-        path: Option<&Path>,
+        binary: Option<&BinaryTally>,
         offsets: &[FileOffset],
     ) -> Vec<Vec<String>> {
-        let Some(path) = path.or(self.open.contains_key(id).then_some(Path::new(""))) else {
-            return Vec::new();
-        };
-        let (open, search) = self.get(id, path);
+        if let Some(binary) = binary {
+            self.adopt(self.module(id, binary));
+        }
+        let Some(open) = self.open.get_mut(id) else { return Vec::new() };
         let (module, was_read) = (open.module.clone(), open.exporter.is_some());
-        let debug = open.exporter(search).ok().and_then(|exporter| exporter.tables().1);
-        let names = folded::name_frames(&module, debug, search, offsets);
+        let debug = open.exporter(&self.search).ok().and_then(|exporter| exporter.tables().1);
+        let names = folded::name_frames(&module, debug, &self.search, offsets);
         open.exporter.take_if(|_| !was_read);
         names
     }
 
-    /// The module of build `id`, which ran from `path`. One that has to be looked for is not kept.
-    pub fn module(&self, id: &BinaryId, path: &Path) -> Arc<Module> {
-        let find = || Arc::new(find_module(id, path, &self.chosen, &self.search));
-        self.open.get(id).map_or_else(find, |open| open.module.clone())
+    /// The module of build `id`. One that has to be looked for is not kept.
+    pub fn module(&self, id: &BinaryId, binary: &BinaryTally) -> Arc<Module> {
+        self.open.get(id).map_or_else(|| self.find(id, binary), |open| open.module.clone())
     }
 
     /// The symbols of `module`: those that its last export left, or else read for the occasion.
@@ -162,14 +129,28 @@ impl Builds {
         self.open.retain(|id, open| known(id) || open.still_runs());
     }
 
-    fn get(&mut self, id: &BinaryId, path: &Path) -> (&mut Open, &Search) {
-        let find =
-            || Open { module: Arc::new(find_module(id, path, &self.chosen, &self.search)), exporter: None };
-        (self.open.entry(id.clone()).or_insert_with(find), &self.search)
+    /// Finds build `id` from its counts alone: among the chosen binaries, where it ran from, or by searching.
+    fn find(&self, id: &BinaryId, binary: &BinaryTally) -> Arc<Module> {
+        let path = &binary.path;
+        let file = self.chosen.file_of(id, path, !matches!(id, BinaryId::Unread(_))).unwrap_or_else(|| {
+            let in_place = binary.places().flat_map(|place| Binary::open(place)).find(|found| found.id.matches(id));
+            in_place.or_else(|| self.search.find_binary(id, path)).map(Arc::new).ok_or_else(|| {
+                format!(
+                    "build {id} is not at {}. Name it with --binary, or its folder with --debug-dir; \
+                     a debug file alone has no code",
+                    path.display()
+                )
+            })
+        });
+        Arc::new(Module { id: id.clone(), path: path.clone(), file })
     }
 }
 
 impl Open {
+    fn new(module: Arc<Module>) -> Self {
+        Self { module, exporter: None }
+    }
+
     /// Ingestion holds a module for as long as a process maps it.
     fn still_runs(&self) -> bool {
         Arc::strong_count(&self.module) > 1
@@ -179,6 +160,18 @@ impl Open {
     fn rest(&mut self) -> bool {
         self.exporter = None;
         self.still_runs() || self.module.file.is_err()
+    }
+
+    fn export_all<'a>(&mut self, build: &'a Candidate, options: &Options, search: &Search) -> Exports<'a> {
+        let mut exports = Vec::new();
+        for choice in build.choices.iter().filter(|choice| choice.assessment.verdict > Verdict::Unusable) {
+            match self.export(choice, options, search) {
+                Ok(export) => exports.push((choice, export)),
+                Err(error) if exports.is_empty() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(exports)
     }
 
     fn export(

@@ -61,7 +61,7 @@ fn is_representative(binary: &BinaryTally, series: &Series, counts: &Counts) -> 
 }
 
 /// A build that a profile is wanted of.
-pub(super) struct Candidate<'a> {
+pub struct Candidate<'a> {
     pub id: &'a BinaryId,
     pub binary: &'a BinaryTally,
     /// As [`choose`] gives them, and never empty.
@@ -76,7 +76,7 @@ impl Candidate<'_> {
 
 /// Sorts the builds of one path by their right to its file names: the newest of those with the best
 /// verdict comes first. So a deploy takes over once its profile is as good, and so does a rollback.
-pub(super) fn order_by_right(builds: &mut [&Candidate], holder: Option<&BinaryId>) {
+pub fn order_by_right(builds: &mut [&Candidate], holder: Option<&BinaryId>) {
     // A verdict wavers near its threshold, which must not hand the names back to an older build.
     let held_since =
         builds.iter().find(|build| Some(build.id) == holder).map(|build| build.binary.first_seen);

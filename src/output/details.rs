@@ -12,6 +12,7 @@ use crate::detail::flame::Flame;
 use crate::detail::text::{Sizes, Text};
 use crate::detail::trend::Trend;
 use crate::detail::{BinaryDetail, Detail};
+use crate::format::folded::nameless_frame;
 use crate::perf::names::suitability;
 use crate::process::residency::Reading;
 use crate::profile::hottest::HotFunction;
@@ -75,7 +76,7 @@ impl Details {
             || known.detail.as_ref().is_some_and(|detail| Some(&*detail.hottest) != hottest)
         {
             let module = (hottest.is_some() || known.reading.is_some())
-                .then(|| builds.module(build.id, &build.binary.path));
+                .then(|| builds.module(build.id, build.binary));
             let text = module.and_then(|module| {
                 let symbols = hottest.and_then(|_| builds.symbols(&module));
                 let elf = &module.file.as_ref().ok()?.elf;
@@ -103,17 +104,14 @@ impl Details {
             tree.binaries().iter().filter_map(|id| tally.binaries.get_key_value(id)).collect();
         binaries.sort_by_key(|&(id, binary)| (Reverse(binary.samples()), id));
         let tables = binaries.into_iter().take(MAX_BINARIES).filter_map(|(id, binary)| {
-            let module = builds.module(id, &binary.path);
+            let module = builds.module(id, binary);
             Some((id, (builds.symbols(&module)?, module.file.clone().ok()?)))
         });
         let tables: BTreeMap<_, _> = tables.collect();
         let flame = Flame::new(event, tree, |id, offset| {
             let symbol =
                 tables.get(id).and_then(|(symbols, file)| symbols.containing(file.elf.link_address(offset)?));
-            symbol.map(|symbol| symbol.name.clone()).or_else(|| {
-                let file_name = tally.binaries.get(id)?.path.file_name()?.to_string_lossy();
-                Some(format!("[{}]", file_name.trim_matches(['[', ']'])).into())
-            })
+            symbol.map(|symbol| symbol.name.clone()).or_else(|| Some(nameless_frame(&tally.binaries.get(id)?.path).into()))
         });
         (self.stacks, self.detail.flame) = (tally.stacks.total, Some(flame));
     }

@@ -24,7 +24,7 @@ pub fn why_nothing(summary: &Summary, settings: &Settings) -> String {
     } else if !summary.events.iter().any(|event| is_listed(&event.name, &settings.events)) {
         let names: Vec<_> = summary.events.iter().map(|event| event.name.as_str()).collect();
         format!(" the recording has none of the events of -e. It has {}", names.join(", "))
-    } else if !settings.binaries.is_empty() {
+    } else if !settings.chosen.0.is_empty() {
         " no sample lies in a --binary. Give the build that ran, under its recorded name if the recording has no build ids".into()
     } else {
         " all samples lie in the kernel, in JIT code or in no known mapping. Record a compiled program while it is busy".into()

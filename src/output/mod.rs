@@ -1,7 +1,7 @@
 //! From totals to the output folder: which build gets which name, its files, the counts and the summary.
 
 mod builds;
-pub mod choice;
+mod choice;
 mod details;
 mod explain;
 pub mod folder;
@@ -11,5 +11,3 @@ mod names;
 mod profiles;
 pub mod publish;
 pub mod summary;
-
-pub use self::builds::find_module;

@@ -5,10 +5,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
-use super::builds::Builds;
+use super::builds::{Builds, Exports};
 use super::choice::{Candidate, Choice, choose, order_by_right};
 use super::details::Details;
 use super::folder::Draft;
@@ -16,7 +15,8 @@ use super::names::{event_suffix, name_of};
 use super::summary::BinarySummary;
 use crate::binary::identity::BinaryId;
 use crate::binary::search::Search;
-use crate::binary::{Binary, Module};
+use crate::binary::Module;
+use crate::binary::chosen::Chosen;
 use crate::export::{Export, Options};
 use crate::format::Format;
 use crate::format::folded::Folded;
@@ -28,11 +28,14 @@ use crate::verdict::Verdict;
 /// The most sampled builds keep their debug information from one roll to the next; this many of them.
 const KEPT_READ: usize = 4;
 
+/// The builds that are symbolised at once, each with its debug information in memory.
+const SIDE_BY_SIDE: usize = 4;
+
 /// Which profiles to make.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
-    /// The only binaries to profile; if none, all.
-    pub binaries: Vec<Arc<Binary>>,
+    /// The binaries that the user named.
+    pub chosen: Chosen,
     /// Where debug information may be.
     pub search: Search,
     /// The files to write for each.
@@ -92,7 +95,7 @@ impl Roll<'_, '_> {
 
 impl Profiles {
     pub fn new(settings: Settings, earlier: Claims) -> Self {
-        let builds = Builds::new(settings.binaries.clone(), settings.search.clone());
+        let builds = Builds::new(settings.chosen.clone(), settings.search.clone());
         let (details, made, touched, sampled, events) = Default::default();
         Self { settings, exports: 0, details, earlier, builds, made, touched, sampled, events }
     }
@@ -124,26 +127,18 @@ impl Profiles {
             self.made.clear();
         }
         let candidates = self.candidates(tally);
-        let usable = || candidates.iter().filter(|build| build.verdict() > Verdict::Unusable);
-        let mut by_path = BTreeMap::<_, Vec<_>>::new();
-        usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
         let mut roll = Roll { tally, claims, draft, folded: BTreeMap::new(), kept_read: 0 };
-        // Of two paths with one file name, the one that had it comes first and gets it, or else the more sampled.
-        let mut by_path: Vec<_> = usable().filter_map(|build| by_path.remove(&build.binary.path)).collect();
-        let had_plain_name =
-            |path| self.earlier.get(path).is_some_and(|old| old.name == name_of(path, &Claims::new()));
-        by_path.sort_by_key(|builds| !had_plain_name(&builds[0].binary.path));
-        for builds in &mut by_path {
-            let holder = roll.claims.get(&builds[0].binary.path).map(|claim| &claim.build);
-            order_by_right(builds, holder);
-        }
-        let has_news = |build: &&Candidate| self.touched.contains(build.id) && !self.is_current(build, &roll);
-        let first: Vec<_> = by_path.iter().map(|builds| builds[0]).filter(has_news).take(KEPT_READ).collect();
-        self.builds.export_ahead(&first, &self.settings.export);
-        for builds in by_path {
-            for build in builds {
-                if self.offer(build, &mut roll)? {
-                    break;
+        let mut paths = self.by_path(&candidates, roll.claims);
+        paths.iter_mut().for_each(|builds| self.keep_contenders(builds, &roll));
+        paths.retain(|builds| !builds.is_empty());
+        for batch in paths.chunks(SIDE_BY_SIDE) {
+            let firsts = Vec::from_iter(batch.iter().map(|builds| builds[0]));
+            for (builds, exports) in batch.iter().zip(self.builds.export(&firsts, &self.settings.export)) {
+                let mut is_served = self.offer(builds[0], exports, &mut roll)?;
+                let mut others = builds[1..].iter();
+                while !is_served && let Some(build) = others.next() {
+                    let exports = self.builds.export(&[build], &self.settings.export).remove(0);
+                    is_served = self.offer(build, exports, &mut roll)?;
                 }
             }
         }
@@ -184,22 +179,40 @@ impl Profiles {
         candidates.iter().map(describe).collect()
     }
 
-    /// The wanted builds, the most sampled first. A namesake of a chosen binary is among them, since it is
-    /// why that binary has no samples.
+    /// The wanted builds, the most sampled first.
     fn candidates<'a>(&self, tally: &'a Tally) -> Vec<Candidate<'a>> {
-        let chosen = &self.settings.binaries;
-        let is_wanted = |id: &BinaryId, path: &Path| {
-            let is_it =
-                |binary: &Arc<Binary>| binary.id == *id || binary.path.file_name() == path.file_name();
-            chosen.is_empty() || chosen.iter().any(is_it)
-        };
         let mut builds: Vec<_> = (tally.binaries.iter())
-            .filter(|(id, binary)| binary.samples() > 0 && is_wanted(id, &binary.path))
+            .filter(|(id, binary)| binary.samples() > 0 && self.settings.chosen.includes(id, &binary.path))
             .map(|(id, binary)| Candidate { id, binary, choices: choose(binary, &self.settings.events) })
             .filter(|build| !build.choices.is_empty())
             .collect();
         builds.sort_by_key(|build| Reverse(build.binary.samples()));
         builds
+    }
+
+    /// The usable builds of each path, in the order of their right to its names. Of two paths with one file
+    /// name, the one that had it comes first and so gets it, or else the more sampled.
+    fn by_path<'a, 'b>(&self, candidates: &'a [Candidate<'b>], claims: &Claims) -> Vec<Vec<&'a Candidate<'b>>> {
+        let usable = || candidates.iter().filter(|build| build.verdict() > Verdict::Unusable);
+        let mut by_path = BTreeMap::<_, Vec<_>>::new();
+        usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
+        let mut paths: Vec<_> = usable().filter_map(|build| by_path.remove(&build.binary.path)).collect();
+        let had_plain_name =
+            |path| self.earlier.get(path).is_some_and(|old| old.name == name_of(path, &Claims::new()));
+        paths.sort_by_key(|builds| !had_plain_name(&builds[0].binary.path));
+        for builds in &mut paths {
+            let holder = claims.get(&builds[0].binary.path).map(|claim| &claim.build);
+            order_by_right(builds, holder);
+        }
+        paths
+    }
+
+    /// Keeps those builds of one path whose export could change its files.
+    fn keep_contenders(&self, builds: &mut Vec<&Candidate>, roll: &Roll) {
+        if let Some(holder) = builds.iter().position(|build| roll.has_names(build)) {
+            builds.truncate(holder + 1);
+        }
+        builds.retain(|build| !self.is_current(build, roll));
     }
 
     /// Whether exporting `build` again would change nothing.
@@ -210,18 +223,15 @@ impl Profiles {
         })
     }
 
-    /// Offers a build its path's file names, and says whether it now has them.
-    fn offer(&mut self, build: &Candidate, roll: &mut Roll) -> io::Result<bool> {
-        let path = &build.binary.path;
-        let has_names = roll.has_names(build);
-        let is_touched = self.touched.contains(build.id);
-        if self.is_current(build, roll) {
-            return Ok(has_names);
-        }
+    /// Gives a build its path's file names if `exports` have files, and says whether it did.
+    fn offer(&mut self, build: &Candidate, exports: Exports, roll: &mut Roll) -> io::Result<bool> {
         self.exports += 1;
-        let mut claim =
-            Claim { name: name_of(path, roll.claims), build: build.id.clone(), files: Vec::new() };
-        let outcome = self.write(build, &mut claim, roll)?;
+        let (path, is_touched) = (&build.binary.path, self.touched.contains(build.id));
+        let mut claim = Claim { name: name_of(path, roll.claims), build: build.id.clone(), files: Vec::new() };
+        let outcome = match exports.and_then(|exports| self.with_stacks(build, exports, roll)) {
+            Ok(exports) => self.write(exports, &mut claim, roll.draft)?.ok_or("it has too few samples".into()),
+            Err(error) => Err(format!("{error:#}")),
+        };
         if is_touched && outcome.is_ok() && roll.kept_read < KEPT_READ {
             roll.kept_read += 1;
         } else {
@@ -229,7 +239,7 @@ impl Profiles {
         }
         self.made.insert(build.id.clone(), Made { digest: self.digest(build, roll.tally), outcome });
         if claim.files.is_empty() {
-            return Ok(has_names);
+            return Ok(false);
         }
         // An older file must not stay beside these, in a format or for an event that this one lacks.
         let earlier = roll.claims.get(path).into_iter().flat_map(|old| &old.files);
@@ -239,20 +249,10 @@ impl Profiles {
         Ok(true)
     }
 
-    /// Writes the files of each usable event. The best event's also go under the plain names.
-    fn write(
-        &mut self,
-        build: &Candidate,
-        claim: &mut Claim,
-        roll: &mut Roll,
-    ) -> io::Result<Result<Export, String>> {
+    /// Writes the files of each event, the best one's also under the plain names. Gives back that one's export.
+    fn write(&self, exports: Vec<(&Choice, Export)>, claim: &mut Claim, draft: &mut Draft) -> io::Result<Option<Export>> {
         let mut best = None;
-        for choice in build.choices.iter().filter(|choice| choice.assessment.verdict > Verdict::Unusable) {
-            let mut export = match self.export(build, choice, roll) {
-                Ok(export) => export,
-                Err(error) if best.is_none() => return Ok(Err(format!("{error:#}"))),
-                Err(_) => continue,
-            };
+        for (choice, mut export) in exports {
             let events = Vec::from_iter(self.events.iter().map(String::as_str));
             let suffixed =
                 (events.len() > 1).then(|| format!(".{}", event_suffix(&choice.series.event, &events)));
@@ -264,8 +264,8 @@ impl Profiles {
                 for (format, bytes) in &export.files {
                     let name = format!("{}.{}{suffix}", claim.name, format.extension());
                     // After a resume the same counts mostly give the same file.
-                    if self.sampled.contains_key(build.id) || !roll.draft.is_published(&name, bytes) {
-                        roll.draft.add(&name, bytes)?;
+                    if self.sampled.contains_key(&claim.build) || !draft.is_published(&name, bytes) {
+                        draft.add(&name, bytes)?;
                     }
                     claim.files.push(name);
                 }
@@ -273,31 +273,31 @@ impl Profiles {
             export.files.iter_mut().for_each(|(_, bytes)| *bytes = Vec::new());
             best.get_or_insert(export);
         }
-        Ok(best.ok_or_else(|| "it has too few samples".into()))
+        Ok(best)
     }
 
-    fn export(&mut self, build: &Candidate, choice: &Choice, roll: &mut Roll) -> anyhow::Result<Export> {
-        let (options, tally) = (&self.settings.export, roll.tally);
-        let mut export = self.builds.export((build.id, &build.binary.path), choice, options)?;
-        if !options.formats.contains(&Format::Folded) {
-            return Ok(export);
+    /// Adds folded stacks to `exports` if those are wanted. They span binaries, so no export can make them alone.
+    fn with_stacks<'a>(&mut self, build: &Candidate, mut exports: Vec<(&'a Choice<'a>, Export)>, roll: &mut Roll) -> Exports<'a> {
+        if !self.settings.export.formats.contains(&Format::Folded) {
+            return Ok(exports);
         }
-        let stacks = tally.trees.get_key_value(&choice.series.event).map(|(event, tree)| {
-            let name = |id: &BinaryId, offsets: &[_]| {
-                self.builds.name_frames(id, tally.binaries.get(id).map(|binary| &*binary.path), offsets)
-            };
-            let timed = build.binary.series.iter().find(|(series, _)| series.event == *event);
-            let unit = timed.map_or(1.0, |(_, counts)| counts.unit());
-            roll.folded.entry(event).or_insert_with(|| Folded::new(tree, name)).text(build.id, unit, false)
-        });
-        match stacks.filter(|text| !text.is_empty()) {
-            Some(text) => export.files.push((Format::Folded, text.into())),
-            None => export
-                .advice
-                .push("there are no call stacks to fold; record with --call-graph dwarf or fp".into()),
+        for (rank, (choice, export)) in exports.iter_mut().enumerate() {
+            match self.fold(build, &choice.series.event, roll).filter(|text| !text.is_empty()) {
+                Some(text) => export.files.push((Format::Folded, text.into())),
+                None => export.advice.push("there are no call stacks to fold; record with --call-graph dwarf or fp".into()),
+            }
+            anyhow::ensure!(rank > 0 || !export.files.is_empty(), export.advice.join("; "));
         }
-        anyhow::ensure!(!export.files.is_empty(), export.advice.join("; "));
-        Ok(export)
+        Ok(exports)
+    }
+
+    fn fold(&mut self, build: &Candidate, event: &str, roll: &mut Roll) -> Option<String> {
+        let tally = roll.tally;
+        let (event, tree) = tally.trees.get_key_value(event)?;
+        let name = |id: &BinaryId, offsets: &[_]| self.builds.name_frames(id, tally.binaries.get(id).map(Arc::as_ref), offsets);
+        let timed = build.binary.series.iter().find(|(series, _)| series.event == *event);
+        let unit = timed.map_or(1.0, |(_, counts)| counts.unit());
+        Some(roll.folded.entry(event).or_insert_with(|| Folded::new(tree, name)).text(build.id, unit))
     }
 
     /// Tells counts that have changed from those last exported, whatever the order of their tables.

@@ -16,7 +16,7 @@ use super::plan::{self, Density, Plan, Rate, Sampling};
 use super::sampler::{self, Sampler};
 use super::traces::Traces;
 use crate::ingest::chunk::{Description, Input};
-use crate::process::store::Provenance;
+use crate::process::provenance::Provenance;
 
 /// The longest that records stay in a ring. Tracing learns of busy threads from their samples, so it needs them sooner.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);

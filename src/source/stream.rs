@@ -15,7 +15,7 @@ use super::feed::{Feed, Request};
 use crate::ingest::chunk::{Description, Input};
 use crate::perf::decoder::{Decoder, Item};
 use crate::perf::header::{self, FileHeader, Layout, PIPE_HEADER_SIZE};
-use crate::process::store::Provenance;
+use crate::process::provenance::Provenance;
 
 /// Holds the largest record, and stays in a core's own cache.
 const BUFFER_BYTES: usize = 192 << 10;
