@@ -227,6 +227,23 @@ fn a_build_that_moves_is_known_by_its_busiest_path_and_found_at_any() {
 }
 
 #[test]
+fn a_long_recording_does_not_pass_for_newer_than_one_made_after_it() {
+    let (scratch, builds) = (Scratch::new(), Builds::new());
+    let old = builds.install(&scratch.path("app"), 1);
+    let long = recording(&scratch, "long", &[life(&old, 1, "hot_a", GOOD), life(&old, 3600, "hot_a", 1)]);
+    let ended = std::time::SystemTime::now() - std::time::Duration::from_secs(600);
+    fs::File::open(long).unwrap().set_modified(ended).unwrap();
+    scratch.expect(0, &format!("{TEXT} long"), &[]);
+
+    fs::create_dir(scratch.path("kept")).unwrap();
+    fs::rename(scratch.path("app"), scratch.path("kept/app")).unwrap();
+    recording(&scratch, "short", &[life(&builds.install(&scratch.path("app"), 2), 1, "hot_b", GOOD)]);
+    let kept = scratch.path("kept");
+    scratch.expect(0, &format!("--resume --debug-dir {} {TEXT} short", kept.display()), &[]);
+    assert_eq!(scratch.hot("app.prof.txt"), ["hot_b"]);
+}
+
+#[test]
 fn a_rollback_gets_its_names_back() {
     let (scratch, builds) = (Scratch::new(), Builds::new());
     let mut fed = Fed::start(&scratch, "");

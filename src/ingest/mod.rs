@@ -4,6 +4,7 @@
 
 mod attribute;
 pub mod chunk;
+mod clock;
 mod count;
 mod recording;
 mod survey;
@@ -95,6 +96,7 @@ impl Ingest {
             Input::Description(description) => recording.describe(description),
             Input::Attached(pid, tid) => attributor.attach(recording, pid, tid),
             Input::Chunk(chunk) => {
+                recording.note_arrival(&chunk);
                 let tally = &mut attributor.counter.tally;
                 tally.samples += chunk.shed;
                 tally.dropped.overload += chunk.shed;
@@ -109,7 +111,7 @@ impl Ingest {
                 survey.run(attributor, &recording.store, true);
                 attributor.processes.clear();
                 self.collect();
-                self.recording.describe(Default::default());
+                self.recording.end();
             }
         }
         if self.recording.store.provenance.live && self.liveness_checked.elapsed() > LIVENESS_INTERVAL {

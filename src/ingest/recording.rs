@@ -2,11 +2,11 @@
 //! counts the names under which they outlive it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use foldhash::HashMap;
 
-use super::chunk::{Description, Entry};
+use super::chunk::{Chunk, Description, Entry};
+use super::clock::Clock;
 use super::count::{Counter, Tables, method_of, sound_branches, weight_of};
 use crate::address::RuntimeAddress;
 use crate::binary::Module;
@@ -31,8 +31,7 @@ pub struct Recording {
     events: Vec<Event>,
     /// The modules of stack frames since the last tally, which may have no sample of their own.
     in_stacks: HashMap<BinaryId, Arc<Module>>,
-    /// What turns the recording's times into nanoseconds since 1970, roughly.
-    epoch: Option<u64>,
+    clock: Clock,
     room: StackRoom,
 }
 
@@ -45,13 +44,24 @@ struct StackRoom {
 
 impl Recording {
     pub fn new(store: Store, stacks: Stacks, contexts: bool) -> Self {
-        let (events, in_stacks, room) = Default::default();
-        Self { store, stacks: Some(stacks), contexts, events, in_stacks, epoch: None, room }
+        let (events, in_stacks, clock, room) = Default::default();
+        Self { store, stacks: Some(stacks), contexts, events, in_stacks, clock, room }
     }
 
     pub fn describe(&mut self, description: Description) {
-        self.epoch = self.epoch.filter(|_| !description.events.is_empty());
         (self.events, self.store.provenance) = (description.events, description.provenance);
+    }
+
+    /// Forgets the recording, for the start of another.
+    pub fn end(&mut self) {
+        self.describe(Description::default());
+        self.clock = Clock::default();
+    }
+
+    /// Notes that `chunk` has just been read.
+    pub fn note_arrival(&mut self, chunk: &Chunk) {
+        let time = chunk.entries().last().map_or(0, |entry| entry.time);
+        self.clock.note(time, self.store.provenance.modified);
     }
 
     #[inline(always)]
@@ -162,7 +172,7 @@ impl Recording {
             let mut counted =
                 BinaryTally { hugepage_samples: table.hugepage_samples, ..BinaryTally::new(&module.path) };
             if let Some((first, last)) = table.seen {
-                (counted.first_seen, counted.last_seen) = (self.wall_time(first), self.wall_time(last));
+                [counted.first_seen, counted.last_seen] = [first, last].map(|time| self.clock.since_1970(time, self.store.provenance.modified));
             }
             counted.series.insert(self.series(event, method), table.counts);
             tally.add_binary(&module.id, &Arc::new(counted), 1.0);
@@ -200,15 +210,6 @@ impl Recording {
             event: series_name(&self.events[index].name, self.events.iter().map(|event| event.name.as_str())),
             method,
         }
-    }
-
-    fn wall_time(&mut self, time: u64) -> u64 {
-        let epoch = self.epoch.get_or_insert_with(|| {
-            let start = self.store.provenance.modified.unwrap_or_else(SystemTime::now);
-            (start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64)
-                .wrapping_sub(time)
-        });
-        epoch.wrapping_add(time)
     }
 }
 
