@@ -24,54 +24,40 @@ pub fn fade(totals: &mut Tally, news: &Tally, half_life: Duration) {
     // An event's stacks span binaries, and follow the one that has most of its samples.
     let mut for_stacks = BTreeMap::new();
     for (id, fresh) in &news.binaries {
-        let Some(binary) = totals.binaries.get_mut(id) else { continue };
+        let Some(binary) = totals.binaries.get_mut(id).map(Arc::make_mut) else { continue };
         let by_time =
             (-(fresh.last_seen.saturating_sub(binary.last_seen) as f64) / half_life.as_nanos() as f64).exp2();
         for (series, new) in fresh.series.iter().filter(|(_, new)| new.samples > 0) {
-            let Some(old) = Arc::make_mut(binary).series.get_mut(series).filter(|old| old.samples > 0) else {
-                continue;
-            };
-            let floor = (LEAST_AFTER_FADING * new.unit() - new.weight.total()) / old.weight.total();
-            let factor = by_time.max(floor).min(1.0);
-            old.weight = old.weight.scaled(factor);
-            // What would not show in a profile goes, or behaviour of long ago would keep its room for good.
-            let faint =
-                0.001 * (old.weight.total() + new.weight.total()) / (old.samples as f64 + new.samples as f64);
-            retain(old, |weight| {
-                *weight = weight.scaled(factor);
-                weight.total() > faint
-            });
+            let Some(old) = binary.series.get_mut(series).filter(|old| old.samples > 0) else { continue };
+            let factor = fade_series(old, new, by_time);
             // Counts of a better method that is recorded no more would otherwise be published for good.
             let outweighed = (old.weight.total() + new.weight.total()) / 16.0;
-            Arc::make_mut(binary).series.retain(|other, counts| {
-                if other.event != series.event
-                    || other.method <= series.method
-                    || fresh.series.contains_key(other)
-                {
-                    return true;
+            let retired = binary.series.extract_if(.., |other, counts| {
+                let is_better = other.event == series.event && other.method > series.method;
+                is_better && !fresh.series.contains_key(other) && {
+                    counts.scale(factor);
+                    counts.weight.total() <= outweighed
                 }
-                let stays = counts.weight.total() * factor > outweighed;
-                if stays {
-                    let unfaded = std::mem::take(counts);
-                    counts.add(&unfaded, factor);
-                } else {
-                    totals.dropped.retired += counts.samples;
-                }
-                stays
             });
+            totals.dropped.retired = retired.fold(totals.dropped.retired, |sum, (_, counts)| sum.saturating_add(counts.samples));
             let leader = for_stacks.entry(&series.event).or_insert((0, factor));
             if new.samples > leader.0 && news.trees.contains_key(&series.event) {
                 *leader = (new.samples, factor);
             }
         }
     }
-    for (event, (_, factor)) in for_stacks {
-        if let Some(tree) = totals.trees.get_mut(event) {
-            let mut faded = CallTree::default();
-            faded.add(tree, factor);
-            *tree = Arc::new(faded);
-        }
-    }
+    for_stacks.into_iter().for_each(|(event, (_, factor))| totals.scale_tree(event, factor));
+}
+
+/// Fades `old` by the factor `by_time`, or less if that would leave too little beside `new`. Gives the factor.
+fn fade_series(old: &mut Counts, new: &Counts, by_time: f64) -> f64 {
+    let floor = (LEAST_AFTER_FADING * new.unit() - new.weight.total()) / old.weight.total();
+    let factor = by_time.max(floor).min(1.0);
+    old.scale(factor);
+    // What would not show in a profile goes, or behaviour of long ago would keep its room for good.
+    let faint = 0.001 * (old.weight.total() + new.weight.total()) / (old.samples as f64 + new.samples as f64);
+    keep_above(old, faint);
+    factor
 }
 
 /// The most that totals may hold.
@@ -189,25 +175,22 @@ fn keep_hottest(counts: &mut Counts, room: usize) -> Shed {
     // Entries as heavy as the first that does not fit go too, or the order of a hash table would choose.
     let (_, &mut limit, _) = weights.select_nth_unstable_by(room, |a, b| b.total_cmp(a));
     let lost: f64 = weights.iter().filter(|&&weight| weight <= limit).sum();
-    retain(counts, |weight| weight.total() > limit);
+    keep_above(counts, limit);
     let entries = (before - counts.entries()) as u64;
     Shed { entries, counts: (lost / counts.unit()).round() as u64, ..Shed::default() }
 }
 
-/// Keeps the entries whose weight `keep` accepts, and gives back the memory of the others.
-fn retain(counts: &mut Counts, keep: impl Fn(&mut Weight) -> bool) {
-    fn table<K: Eq + std::hash::Hash>(
-        table: &mut HashMap<K, Weight>,
-        keep: impl Fn(&mut Weight) -> bool,
-    ) -> bool {
-        table.retain(|_, weight| keep(weight));
+/// Keeps the entries that weigh more than `limit`, and gives back the memory of the others.
+fn keep_above(counts: &mut Counts, limit: f64) {
+    fn table<K: Eq + std::hash::Hash>(table: &mut HashMap<K, Weight>, limit: f64) -> bool {
+        table.retain(|_, weight| weight.total() > limit);
         table.shrink_to_fit();
         !table.is_empty()
     }
-    table(&mut counts.hits, &keep);
-    table(&mut counts.runs, &keep);
-    table(&mut counts.calls, &keep);
-    counts.contexts.retain(|_, runs| table(runs, &keep));
+    table(&mut counts.hits, limit);
+    table(&mut counts.runs, limit);
+    table(&mut counts.calls, limit);
+    counts.contexts.retain(|_, runs| table(runs, limit));
     counts.contexts.shrink_to_fit();
 }
 

@@ -149,6 +149,13 @@ impl Counts {
         }
     }
 
+    /// Multiplies its weights by `factor`.
+    pub fn scale(&mut self, factor: f64) {
+        let runs = self.contexts.values_mut().chain([&mut self.runs]).flat_map(HashMap::values_mut);
+        let entries = self.hits.values_mut().chain(self.calls.values_mut()).chain(runs);
+        entries.chain([&mut self.weight]).for_each(|weight| *weight = weight.scaled(factor));
+    }
+
     /// The weight of each table entry, in no particular order.
     pub fn weights(&self) -> impl Iterator<Item = Weight> {
         let runs = self.contexts.values().chain([&self.runs]).flat_map(HashMap::values);

@@ -30,4 +30,5 @@ pub mod stack;
 pub mod state;
 pub mod tally;
 pub mod trace;
+pub mod unit;
 pub mod verdict;

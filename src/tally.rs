@@ -12,6 +12,7 @@ use crate::binary::identity::BinaryId;
 use crate::counts::{Counts, Method};
 use crate::stack;
 use crate::stack::tree::CallTree;
+use crate::unit::{Unit, Units};
 
 macro_rules! counters {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)* }) => {
@@ -218,6 +219,8 @@ pub struct Tally {
     pub stacks: stack::Statistics,
     /// What was let go.
     pub shed: Shed,
+    /// What weights stand for, by the event of their [`Series`].
+    pub units: Units,
     /// Call stacks, by the event of their [`Series`].
     pub trees: BTreeMap<String, Arc<CallTree>>,
     /// The binaries. Sharing them makes a copy of a tally cheap.
@@ -227,6 +230,13 @@ pub struct Tally {
 impl Tally {
     /// Adds `other`, with its weights multiplied by `factor`. Numbers of samples are never scaled.
     pub fn add(&mut self, other: &Self, factor: f64) {
+        self.convert_to(&other.units);
+        if !other.units.factors_to(&self.units).is_empty() {
+            let mut converted = other.clone();
+            converted.convert_to(&self.units);
+            return self.add(&converted, factor);
+        }
+        other.units.0.iter().for_each(|(event, &unit)| self.units.add(event, unit));
         self.samples = self.samples.saturating_add(other.samples);
         self.lost = self.lost.saturating_add(other.lost);
         self.dropped.add(&other.dropped);
@@ -237,6 +247,23 @@ impl Tally {
         other.events.iter().for_each(|event| self.add_event(&event.name, event.samples));
         other.trees.iter().for_each(|(event, tree)| self.add_tree(event, tree, factor));
         other.binaries.iter().for_each(|(id, binary)| self.add_binary(id, binary, factor));
+    }
+
+    /// Turns its weights that are in time into occurrences, for the events that `units` has in those.
+    pub fn convert_to(&mut self, units: &Units) {
+        for (event, factor) in self.units.factors_to(units) {
+            let series = self.binaries.values_mut().flat_map(|binary| &mut Arc::make_mut(binary).series);
+            series.filter(|(series, _)| series.event == event).for_each(|(_, counts)| counts.scale(factor));
+            self.scale_tree(&event, factor);
+            self.units.add(&event, Unit::Occurrences);
+        }
+    }
+
+    /// Multiplies the weights of one event's stacks by `factor`.
+    pub fn scale_tree(&mut self, event: &str, factor: f64) {
+        if let Some(tree) = self.trees.get_mut(event) {
+            Arc::make_mut(tree).scale(factor);
+        }
     }
 
     /// Adds samples to the event called `name`.

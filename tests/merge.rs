@@ -81,6 +81,37 @@ fn hosts_count_by_their_time_and_weight_and_not_by_their_rate() {
 }
 
 #[test]
+fn hosts_that_sample_cycles_by_frequency_and_by_period_count_by_their_cycles() {
+    const CYCLES: (u32, u64) = (0, 0);
+    const FREQUENCY_FLAG: usize = 16 + 8 + 41;
+    let (scratch, app) = with_app();
+    let cycles = |rate, by_frequency: bool, function, period, samples| {
+        let mut stream = Encoder::pipe();
+        stream.event(1, CYCLES, rate, false).mmap(task(5_000_000, 1), &app.mmap);
+        stream.0[FREQUENCY_FLAG] |= u8::from(by_frequency) << 2;
+        (0..samples).for_each(|n| _ = stream.sample(task(5_000_000, 2 + n), app.at(function), period, |out| out));
+        stream.0
+    };
+    store(&scratch, "frequency", &cycles(4000, true, "hot_a", 750_000, 400));
+    store(&scratch, "period", &cycles(100_000, false, "hot_b", 100_000, 3000));
+    // The first of each lane of a merge is read in another way than the rest.
+    let many = "frequency period ".repeat(5);
+    for words in [
+        "merge frequency period",
+        "merge ./period frequency",
+        &format!("merge {many}"),
+        &format!("merge {}", many.replace("period", "./period")),
+        "--input frequency.data period.data",
+        "--input period.data frequency.data",
+    ] {
+        call(&scratch, 0, &format!("{words} --counts-only -o out"));
+        assert_eq!(stored_percent(&scratch, &app, "hot_a"), 50.0, "{words}");
+    }
+    call(&scratch, 0, "merge out frequency --counts-only -o out");
+    assert_eq!(stored_percent(&scratch, &app, "hot_a"), 67.0);
+}
+
+#[test]
 fn the_best_method_with_enough_samples_is_published() {
     let (scratch, app) = with_app();
     store(&scratch, "timer", &sampled(&app, 1000, false, &[("hot_a", 200)]));

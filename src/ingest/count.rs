@@ -11,6 +11,7 @@ use crate::perf::sample::{self, BranchEntry, Sample};
 use crate::process::resolve::{Resolver, Span};
 use crate::process::space::ModuleKey;
 use crate::tally::Tally;
+use crate::unit::Unit;
 
 /// Where a sample fell.
 #[derive(Clone, Copy)]
@@ -25,10 +26,24 @@ pub struct Sighting {
 pub struct Table {
     pub counts: Counts,
     pub hugepage_samples: u64,
+    /// The sum of its samples' own periods.
+    pub periods: u64,
     /// The times of its first and last samples.
     pub seen: Option<(u64, u64)>,
     /// Its last sample, until the survey of residency takes it.
     pub sighting: Option<Sighting>,
+}
+
+impl Table {
+    /// What its weights stand for, if samples of `event` can be weighed in more than one way.
+    pub fn unit(&self, event: &Event) -> Option<Unit> {
+        let time = Unit::Time { nanoseconds: self.counts.weight.total() as u64, occurrences: self.periods };
+        match event {
+            Event { is_timer: true, .. } | Event { traces: true, .. } => None,
+            Event { weighs_time: true, .. } => (self.periods > 0).then_some(time),
+            _ => Some(Unit::Occurrences),
+        }
+    }
 }
 
 /// A module, the index of an event, and a method.
@@ -118,6 +133,7 @@ impl Counter {
             table.counts.traced_time = table.counts.traced_time.saturating_add(sample.cpu_time);
         }
         add(&mut table.counts.hits, offset, weight);
+        table.periods = table.periods.saturating_add(sample.period);
         table.hugepage_samples += u64::from(span.deduced);
         table.seen.get_or_insert((sample.time, 0)).1 = sample.time;
         table.sighting = Some(Sighting { pid: sample.pid, address: sample.ip, offset });

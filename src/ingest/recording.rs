@@ -174,7 +174,11 @@ impl Recording {
             if let Some((first, last)) = table.seen {
                 [counted.first_seen, counted.last_seen] = [first, last].map(|time| self.clock.since_1970(time, self.store.provenance.modified));
             }
-            counted.series.insert(self.series(event, method), table.counts);
+            let series = self.series(event, method);
+            if let Some(unit) = table.unit(&self.events[event]) {
+                tally.units.add(&series.event, unit);
+            }
+            counted.series.insert(series, table.counts);
             tally.add_binary(&module.id, &Arc::new(counted), 1.0);
             modules.push(module);
         }

@@ -90,8 +90,11 @@ impl Publisher {
 
     /// Adds a snapshot's final counts to the totals, and gives back its preview.
     pub fn absorb(&mut self, snapshot: Snapshot) -> Tally {
-        let Snapshot { news, preview, modules, residency } = snapshot;
+        let Snapshot { mut news, preview, modules, residency } = snapshot;
         if let Some(half_life) = self.profiles.settings.half_life {
+            // Fading compares the two.
+            self.totals.convert_to(&news.units);
+            news.convert_to(&self.totals.units);
             aging::fade(&mut self.totals, &news, half_life);
         }
         self.has_news |= news.samples > 0 || news.lost > 0 || !news.binaries.is_empty();

@@ -31,6 +31,8 @@ pub struct Event {
     pub weight: Option<u64>,
     /// Whether it counts nanoseconds.
     pub is_timer: bool,
+    /// Whether [`Self::weight`] is the nanoseconds between samples, as under `perf record -F`.
+    pub weighs_time: bool,
     /// Whether its samples are software traces.
     pub traces: bool,
 }
@@ -57,6 +59,7 @@ impl Event {
             // one recording against another.
             weight: Some(if is_frequency { (1_000_000_000 / rate).max(1) } else { rate }),
             is_timer: names::is_timer(word(0) as u32, word(8)),
+            weighs_time: is_frequency,
             traces: false,
         })
     }

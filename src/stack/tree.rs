@@ -94,6 +94,11 @@ impl CallTree {
         self.graft(other, factor, |_| true);
     }
 
+    /// Multiplies its weights by `factor`.
+    pub fn scale(&mut self, factor: f64) {
+        self.nodes.iter_mut().for_each(|(_, weight)| *weight = weight.scaled(factor));
+    }
+
     /// Each frame with its depth and the weight of the stacks that end in it, in sorted order, callers first.
     pub fn frames(&self) -> impl Iterator<Item = (usize, Frame<'_>, Weight)> {
         self.walk().into_iter().map(|(node, depth)| (depth, self.frame(node), self.nodes[node].1))

@@ -10,6 +10,7 @@ use crate::binary::identity::{BinaryId, BuildId};
 use crate::counts::Method;
 use crate::stack;
 use crate::tally::{DroppedBranches, DroppedSamples, EventTotal, Records, Shed};
+use crate::unit::Units;
 
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
@@ -21,6 +22,8 @@ pub struct Manifest {
     pub stacks: stack::Statistics,
     pub shed: Shed,
     pub events: Vec<EventTotal>,
+    #[serde(default, skip_serializing_if = "Units::is_empty")]
+    pub units: Units,
     pub binaries: Vec<BinaryEntry>,
     pub trees: Vec<TreeEntry>,
     pub published: Vec<ClaimEntry>,

@@ -54,9 +54,5 @@ pub struct State {
 
 /// Loads the counts of an output folder or of a roll in its history, or the file of counts at `path`.
 pub fn load(path: &Path) -> anyhow::Result<State> {
-    read(path, &mut Vec::new(), |stored| {
-        let mut tally = Tally::default();
-        stored.add_to(&mut tally, 1.0);
-        State { tally, claims: stored.claims() }
-    })
+    read(path, &mut Vec::new(), |stored| State { tally: stored.tally(), claims: stored.claims() })
 }

@@ -92,16 +92,27 @@ impl<'a> Stored<'a> {
         let manifest: Manifest = serde_json::from_slice(rest.take(length as usize, 1)?)?;
         let all_series = || manifest.binaries.iter().flat_map(|binary| &binary.series);
         let events: foldhash::HashSet<_> = all_series().map(|series| &series.event).collect();
-        ensure!(manifest.events.len().max(events.len()) <= MAX_EVENTS, "it has too many events");
+        let most = manifest.events.len().max(manifest.units.0.len()).max(events.len());
+        ensure!(most <= MAX_EVENTS, "it has too many events");
         let series = all_series().map(|entry| rest.series(entry)).collect::<anyhow::Result<_>>()?;
         let trees = manifest.trees.iter().map(|entry| rest.tree(entry)).collect::<anyhow::Result<_>>()?;
         ensure!(rest.0.is_empty(), "it goes on after its last table");
         Ok(Self { manifest, series, trees })
     }
 
+    /// The counts.
+    pub fn tally(&self) -> Tally {
+        let mut tally = Tally::default();
+        self.add_to(&mut tally, 1.0);
+        tally
+    }
+
     /// Adds the counts to `sum`, with their weights multiplied by `factor`.
     pub fn add_to(&self, sum: &mut Tally, factor: f64) {
         let manifest = &self.manifest;
+        if !manifest.units.factors_to(&sum.units).is_empty() {
+            return sum.add(&self.tally(), factor);
+        }
         let counters = Tally {
             samples: manifest.samples,
             lost: manifest.lost,
@@ -111,6 +122,7 @@ impl<'a> Stored<'a> {
             stacks: manifest.stacks.clone(),
             shed: manifest.shed.clone(),
             events: manifest.events.clone(),
+            units: manifest.units.clone(),
             ..Tally::default()
         };
         sum.add(&counters, 1.0);

@@ -70,6 +70,7 @@ fn manifest(tally: &Tally, claims: &Claims) -> Manifest {
         stacks: tally.stacks.clone(),
         shed: tally.shed.clone(),
         events: tally.events.clone(),
+        units: tally.units.clone(),
         binaries: binaries.collect(),
         trees: trees.collect(),
         published: published.collect(),
