@@ -39,7 +39,8 @@ pub fn fade(totals: &mut Tally, news: &Tally, half_life: Duration) {
                     counts.weight.total() <= outweighed
                 }
             });
-            totals.dropped.retired = retired.fold(totals.dropped.retired, |sum, (_, counts)| sum.saturating_add(counts.samples));
+            totals.dropped.retired =
+                retired.fold(totals.dropped.retired, |sum, (_, counts)| sum.saturating_add(counts.samples));
             let leader = for_stacks.entry(&series.event).or_insert((0, factor));
             if new.samples > leader.0 && news.trees.contains_key(&series.event) {
                 *leader = (new.samples, factor);

@@ -83,7 +83,7 @@ pub struct DoctorArgs {
 #[command(about = None)]
 pub struct ReportArgs {
     /// An output folder, from this machine or another
-    #[arg(value_name = "DIR", default_value = "afdo-profiles")]
+    #[arg(value_name = "DIR", default_value = DEFAULT_OUT)]
     pub folder: PathBuf,
     /// Also write a self-contained page, with a flame graph and a heat map of the text
     #[arg(long, value_name = "FILE")]

@@ -23,6 +23,12 @@ pub enum Method {
     Branches,
 }
 
+impl std::fmt::Display for Method {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// A sum of sampling periods, so that counts taken at different rates can be added.
 ///
 /// Each sample falls wholly into one of two halves. How well the halves agree tells whether there are

@@ -7,6 +7,8 @@ use std::sync::LazyLock;
 use indicatif::MultiProgress;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::message::printable;
+
 /// The progress displays, which make way for each message.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -63,9 +65,4 @@ pub fn start(quiet: bool) {
 /// Has the calling thread's messages start with `label`, which tells one target from another.
 pub fn label_thread(label: String) {
     LABEL.with(|own| _ = own.set(label));
-}
-
-/// `text` as one line. Names come from other people's files, and must not be able to steer a terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use afdo_live::binary::search::Search;
-use afdo_live::cli::{Cli, MergeArgs, ReportArgs, Task};
+use afdo_live::cli::{Cli, DoctorArgs, MergeArgs, ReportArgs, Task};
 use afdo_live::report::Report;
 use afdo_live::service::{self, Signals};
 use afdo_live::settings::{self, Settings, WrongCall};
@@ -19,9 +19,7 @@ fn main() -> ExitCode {
     let status = match cli.task.take() {
         None => record(cli),
         Some(Task::Merge(args)) => merge(*args),
-        Some(Task::Doctor(args)) => {
-            Ok(doctor::run(args.binary.as_deref(), &Search { debug_dirs: args.debug_dir, debuginfod: false }))
-        }
+        Some(Task::Doctor(args)) => doctor(args),
         Some(Task::Report(args)) => report(&args),
         Some(Task::Generate { what }) => {
             manual::generate(what).map_err(Into::into).and_then(|text| print(&text))
@@ -38,6 +36,12 @@ fn merge(args: MergeArgs) -> anyhow::Result<u8> {
     let settings = settings::of_merge(args)?;
     let out = settings.folder.path.clone();
     Ok(if pipeline::conclude(&merge::run(settings)?, &out) { 0 } else { 1 })
+}
+
+fn doctor(args: DoctorArgs) -> anyhow::Result<u8> {
+    let search = Search { debug_dirs: args.debug_dir, debuginfod: false };
+    let (findings, can_profile) = doctor::examine(args.binary.as_deref(), &search);
+    print(findings.as_bytes()).map(|_| if can_profile { 0 } else { 1 })
 }
 
 fn report(args: &ReportArgs) -> anyhow::Result<u8> {

@@ -9,28 +9,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::binary::identity::BinaryId;
+use crate::counters::counters;
 use crate::counts::{Counts, Method};
 use crate::stack;
 use crate::stack::tree::CallTree;
 use crate::unit::{Unit, Units};
-
-macro_rules! counters {
-    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-        #[serde(default)]
-        pub struct $name {
-            $($(#[$field_doc])* pub $field: u64,)*
-        }
-
-        impl $name {
-            /// Adds `other`.
-            pub fn add(&mut self, other: &Self) {
-                $(self.$field = self.$field.saturating_add(other.$field);)*
-            }
-        }
-    };
-}
 
 counters! {
     /// The samples that were read but counted in no binary, by reason.

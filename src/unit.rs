@@ -37,9 +37,13 @@ impl Units {
     pub fn add(&mut self, event: &str, unit: Unit) {
         let sum = match (self.0.get(event), unit) {
             (None, _) => unit,
-            (Some(&Unit::Time { nanoseconds: time, occurrences: periods }), Unit::Time { nanoseconds, occurrences }) => {
-                Unit::Time { nanoseconds: time.saturating_add(nanoseconds), occurrences: periods.saturating_add(occurrences) }
-            }
+            (
+                Some(&Unit::Time { nanoseconds: time, occurrences: periods }),
+                Unit::Time { nanoseconds, occurrences },
+            ) => Unit::Time {
+                nanoseconds: time.saturating_add(nanoseconds),
+                occurrences: periods.saturating_add(occurrences),
+            },
             _ => Unit::Occurrences,
         };
         self.0.insert(event.into(), sum);

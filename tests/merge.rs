@@ -89,7 +89,8 @@ fn hosts_that_sample_cycles_by_frequency_and_by_period_count_by_their_cycles() {
         let mut stream = Encoder::pipe();
         stream.event(1, CYCLES, rate, false).mmap(task(5_000_000, 1), &app.mmap);
         stream.0[FREQUENCY_FLAG] |= u8::from(by_frequency) << 2;
-        (0..samples).for_each(|n| _ = stream.sample(task(5_000_000, 2 + n), app.at(function), period, |out| out));
+        (0..samples)
+            .for_each(|n| _ = stream.sample(task(5_000_000, 2 + n), app.at(function), period, |out| out));
         stream.0
     };
     store(&scratch, "frequency", &cycles(4000, true, "hot_a", 750_000, 400));

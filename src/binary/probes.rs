@@ -248,7 +248,7 @@ fn read_descriptions(mut input: Bytes) -> anyhow::Result<HashMap<u64, (Arc<str>,
 }
 
 /// The number by which LLVM knows a name.
-pub fn guid(name: &str) -> u64 {
+fn guid(name: &str) -> u64 {
     u128::from_le_bytes(Md5::digest(name).into()) as u64
 }
 

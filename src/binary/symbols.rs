@@ -46,11 +46,7 @@ impl Symbols {
     /// Reads the binary's `.symtab`, else its debug file's, else its `.dynsym`. A table that is damaged
     /// counts as missing, so the result may be empty.
     pub fn read(binary: &Binary, search: &Search) -> Self {
-        let table = |from: &Binary, kind| {
-            Self::table(&from.elf, kind)
-                .inspect_err(|error| log::debug!("{}: symbols: {error:#}", from.path.display()))
-                .ok()
-        };
+        let table = |from: &Binary, kind| Self::table(&from.elf, kind).ok();
         table(binary, elf::SHT_SYMTAB)
             .or_else(|| table(&search.debug_file(binary, ".symtab").ok()?, elf::SHT_SYMTAB))
             .or_else(|| table(binary, elf::SHT_DYNSYM))

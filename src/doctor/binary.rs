@@ -128,7 +128,7 @@ fn discriminators(producer: Producer, functions: &[&Function]) -> Finding {
         Producer::Rustc => "Add -Zdebug-info-for-profiling, with RUSTC_BOOTSTRAP=1",
         Producer::Gcc(_) | Producer::Other => "Build with -O2 -g, without -gstrict-dwarf below DWARF 4",
     };
-    let found = match functions.iter().flat_map(|one| &one.rows).any(|row| row.position.discriminator != 0) {
+    let found = match functions.iter().any(|one| one.has_discriminators()) {
         true => Ok("present".into()),
         false => Err(format!("none, so the blocks of one line share a count. {remedy}")),
     };

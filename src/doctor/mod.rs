@@ -3,11 +3,10 @@
 mod binary;
 mod machine;
 
-use std::io::Write;
 use std::path::Path;
 
 use crate::binary::search::Search;
-use crate::log_output::printable;
+use crate::message::printable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Grade {
@@ -38,8 +37,8 @@ impl Finding {
     }
 }
 
-/// Prints the findings, and gives the exit status: 1 if no profile could be made as things stand.
-pub fn run(binary: Option<&Path>, search: &Search) -> u8 {
+/// The findings as text, and whether a profile could be made as things stand.
+pub fn examine(binary: Option<&Path>, search: &Search) -> (String, bool) {
     let mut sections = vec![("This machine".to_owned(), machine::examine())];
     sections.extend(binary.map(|path| (path.display().to_string(), binary::examine(path, search))));
     let mut text = String::new();
@@ -54,7 +53,5 @@ pub fn run(binary: Option<&Path>, search: &Search) -> u8 {
             text += &format!("  {mark:4}  {subject:17}  {}\n", printable(found));
         }
     }
-    // The status says the same to a reader that has gone.
-    let _ = std::io::stdout().write_all(text.as_bytes());
-    sections.iter().flat_map(|(_, findings)| findings).any(|finding| finding.grade == Grade::Fatal).into()
+    (text, sections.iter().flat_map(|(_, findings)| findings).all(|finding| finding.grade != Grade::Fatal))
 }

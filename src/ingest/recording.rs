@@ -172,7 +172,8 @@ impl Recording {
             let mut counted =
                 BinaryTally { hugepage_samples: table.hugepage_samples, ..BinaryTally::new(&module.path) };
             if let Some((first, last)) = table.seen {
-                [counted.first_seen, counted.last_seen] = [first, last].map(|time| self.clock.since_1970(time, self.store.provenance.modified));
+                [counted.first_seen, counted.last_seen] =
+                    [first, last].map(|time| self.clock.since_1970(time, self.store.provenance.modified));
             }
             let series = self.series(event, method);
             if let Some(unit) = table.unit(&self.events[event]) {

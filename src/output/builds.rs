@@ -59,13 +59,19 @@ impl Builds {
     /// Exports `builds` side by side.
     pub fn export<'a>(&mut self, builds: &[&'a Candidate], options: &Options) -> Vec<Exports<'a>> {
         let mut taken: Vec<_> = builds.iter().map(|&build| (build, self.open.remove(build.id))).collect();
-        let exports = taken.par_iter_mut().map(|(build, open)| self.export_one(build, open, options)).collect();
+        let exports =
+            taken.par_iter_mut().map(|(build, open)| self.export_one(build, open, options)).collect();
         self.open.extend(taken.into_iter().filter_map(|(build, open)| Some((build.id.clone(), open?))));
         exports
     }
 
     /// A file that turns out to hold another build by now is closed, and the build is looked for once more.
-    fn export_one<'a>(&self, build: &'a Candidate, slot: &mut Option<Open>, options: &Options) -> Exports<'a> {
+    fn export_one<'a>(
+        &self,
+        build: &'a Candidate,
+        slot: &mut Option<Open>,
+        options: &Options,
+    ) -> Exports<'a> {
         for _ in 0..2 {
             let open = slot.get_or_insert_with(|| Open::new(self.find(build.id, build.binary)));
             let file = open.module.file.clone().map_err(|cause| anyhow!(cause))?;
@@ -133,7 +139,8 @@ impl Builds {
     fn find(&self, id: &BinaryId, binary: &BinaryTally) -> Arc<Module> {
         let path = &binary.path;
         let file = self.chosen.file_of(id, path, !matches!(id, BinaryId::Unread(_))).unwrap_or_else(|| {
-            let in_place = binary.places().flat_map(|place| Binary::open(place)).find(|found| found.id.matches(id));
+            let in_place =
+                binary.places().flat_map(|place| Binary::open(place)).find(|found| found.id.matches(id));
             in_place.or_else(|| self.search.find_binary(id, path)).map(Arc::new).ok_or_else(|| {
                 format!(
                     "build {id} is not at {}. Name it with --binary, or its folder with --debug-dir; \

@@ -75,8 +75,8 @@ impl Details {
         if known.shown != wanted
             || known.detail.as_ref().is_some_and(|detail| Some(&*detail.hottest) != hottest)
         {
-            let module = (hottest.is_some() || known.reading.is_some())
-                .then(|| builds.module(build.id, build.binary));
+            let module =
+                (hottest.is_some() || known.reading.is_some()).then(|| builds.module(build.id, build.binary));
             let text = module.and_then(|module| {
                 let symbols = hottest.and_then(|_| builds.symbols(&module));
                 let elf = &module.file.as_ref().ok()?.elf;
@@ -111,7 +111,9 @@ impl Details {
         let flame = Flame::new(event, tree, |id, offset| {
             let symbol =
                 tables.get(id).and_then(|(symbols, file)| symbols.containing(file.elf.link_address(offset)?));
-            symbol.map(|symbol| symbol.name.clone()).or_else(|| Some(nameless_frame(&tally.binaries.get(id)?.path).into()))
+            symbol
+                .map(|symbol| symbol.name.clone())
+                .or_else(|| Some(nameless_frame(&tally.binaries.get(id)?.path).into()))
         });
         (self.stacks, self.detail.flame) = (tally.stacks.total, Some(flame));
     }

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::summary::{BinarySummary, Summary};
+use crate::message::printable;
 use crate::verdict::Verdict;
 
 /// The file's name.
@@ -117,7 +118,7 @@ impl Page {
 /// A label, after the comma that parts it from the one before.
 fn label(name: &str, value: &str) -> String {
     let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    format!(",{name}=\"{}\"", value.replace(char::is_control, "\u{fffd}"))
+    format!(",{name}=\"{}\"", printable(&value))
 }
 
 fn labels(binary: &BinarySummary) -> String {

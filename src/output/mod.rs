@@ -4,6 +4,7 @@ mod builds;
 mod choice;
 mod details;
 mod explain;
+mod flags;
 pub mod folder;
 mod history;
 mod metrics;

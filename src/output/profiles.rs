@@ -13,10 +13,10 @@ use super::details::Details;
 use super::folder::Draft;
 use super::names::{event_suffix, name_of};
 use super::summary::BinarySummary;
-use crate::binary::identity::BinaryId;
-use crate::binary::search::Search;
 use crate::binary::Module;
 use crate::binary::chosen::Chosen;
+use crate::binary::identity::BinaryId;
+use crate::binary::search::Search;
 use crate::export::{Export, Options};
 use crate::format::Format;
 use crate::format::folded::Folded;
@@ -192,7 +192,11 @@ impl Profiles {
 
     /// The usable builds of each path, in the order of their right to its names. Of two paths with one file
     /// name, the one that had it comes first and so gets it, or else the more sampled.
-    fn by_path<'a, 'b>(&self, candidates: &'a [Candidate<'b>], claims: &Claims) -> Vec<Vec<&'a Candidate<'b>>> {
+    fn by_path<'a, 'b>(
+        &self,
+        candidates: &'a [Candidate<'b>],
+        claims: &Claims,
+    ) -> Vec<Vec<&'a Candidate<'b>>> {
         let usable = || candidates.iter().filter(|build| build.verdict() > Verdict::Unusable);
         let mut by_path = BTreeMap::<_, Vec<_>>::new();
         usable().for_each(|build| by_path.entry(&build.binary.path).or_default().push(build));
@@ -227,9 +231,12 @@ impl Profiles {
     fn offer(&mut self, build: &Candidate, exports: Exports, roll: &mut Roll) -> io::Result<bool> {
         self.exports += 1;
         let (path, is_touched) = (&build.binary.path, self.touched.contains(build.id));
-        let mut claim = Claim { name: name_of(path, roll.claims), build: build.id.clone(), files: Vec::new() };
+        let mut claim =
+            Claim { name: name_of(path, roll.claims), build: build.id.clone(), files: Vec::new() };
         let outcome = match exports.and_then(|exports| self.with_stacks(build, exports, roll)) {
-            Ok(exports) => self.write(exports, &mut claim, roll.draft)?.ok_or("it has too few samples".into()),
+            Ok(exports) => {
+                self.write(exports, &mut claim, roll.draft)?.ok_or("it has too few samples".into())
+            }
             Err(error) => Err(format!("{error:#}")),
         };
         if is_touched && outcome.is_ok() && roll.kept_read < KEPT_READ {
@@ -250,7 +257,12 @@ impl Profiles {
     }
 
     /// Writes the files of each event, the best one's also under the plain names. Gives back that one's export.
-    fn write(&self, exports: Vec<(&Choice, Export)>, claim: &mut Claim, draft: &mut Draft) -> io::Result<Option<Export>> {
+    fn write(
+        &self,
+        exports: Vec<(&Choice, Export)>,
+        claim: &mut Claim,
+        draft: &mut Draft,
+    ) -> io::Result<Option<Export>> {
         let mut best = None;
         for (choice, mut export) in exports {
             let events = Vec::from_iter(self.events.iter().map(String::as_str));
@@ -277,14 +289,21 @@ impl Profiles {
     }
 
     /// Adds folded stacks to `exports` if those are wanted. They span binaries, so no export can make them alone.
-    fn with_stacks<'a>(&mut self, build: &Candidate, mut exports: Vec<(&'a Choice<'a>, Export)>, roll: &mut Roll) -> Exports<'a> {
+    fn with_stacks<'a>(
+        &mut self,
+        build: &Candidate,
+        mut exports: Vec<(&'a Choice<'a>, Export)>,
+        roll: &mut Roll,
+    ) -> Exports<'a> {
         if !self.settings.export.formats.contains(&Format::Folded) {
             return Ok(exports);
         }
         for (rank, (choice, export)) in exports.iter_mut().enumerate() {
             match self.fold(build, &choice.series.event, roll).filter(|text| !text.is_empty()) {
                 Some(text) => export.files.push((Format::Folded, text.into())),
-                None => export.advice.push("there are no call stacks to fold; record with --call-graph dwarf or fp".into()),
+                None => export
+                    .advice
+                    .push("there are no call stacks to fold; record with --call-graph dwarf or fp".into()),
             }
             anyhow::ensure!(rank > 0 || !export.files.is_empty(), export.advice.join("; "));
         }
@@ -294,7 +313,9 @@ impl Profiles {
     fn fold(&mut self, build: &Candidate, event: &str, roll: &mut Roll) -> Option<String> {
         let tally = roll.tally;
         let (event, tree) = tally.trees.get_key_value(event)?;
-        let name = |id: &BinaryId, offsets: &[_]| self.builds.name_frames(id, tally.binaries.get(id).map(Arc::as_ref), offsets);
+        let name = |id: &BinaryId, offsets: &[_]| {
+            self.builds.name_frames(id, tally.binaries.get(id).map(Arc::as_ref), offsets)
+        };
         let timed = build.binary.series.iter().find(|(series, _)| series.event == *event);
         let unit = timed.map_or(1.0, |(_, counts)| counts.unit());
         Some(roll.folded.entry(event).or_insert_with(|| Folded::new(tree, name)).text(build.id, unit))

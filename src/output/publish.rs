@@ -19,6 +19,7 @@ use super::summary::{self, Summary};
 use crate::aging::{self, Bounds};
 use crate::detail;
 use crate::ingest::Snapshot;
+use crate::message::wording;
 use crate::source::feed::Report;
 use crate::state::{self, Claims};
 use crate::tally::Tally;
@@ -57,10 +58,12 @@ impl Publisher {
         warning.iter().for_each(|warning| log::warn!("{warning}"));
         let stored = state.as_ref().map(|state| state.tally.samples);
         let state::State { tally: totals, mut claims } = state.unwrap_or_default();
+        let earlier = match stored {
+            Some(_) => claims.clone(),
+            None => state::read(folder.path(), &mut Vec::new(), |stored| stored.claims()).unwrap_or_default(),
+        };
         let mut taken = BTreeSet::new();
         claims.retain(|_, claim| names::is_ours(claim) && taken.insert(claim.name.clone()));
-        let earlier =
-            state::read(folder.path(), &mut Vec::new(), |stored| stored.claims()).unwrap_or_default();
         let profiles = Profiles::new(settings, earlier);
         let (has_news, profiled, rolls, failed_rolls) = Default::default();
         Ok(Self {
@@ -208,9 +211,9 @@ impl Publisher {
         Ok(summary)
     }
 
-    /// Adds a warning to the summary, and says it the first time. Its numbers change with every roll.
+    /// Adds a warning to the summary, and says it the first time.
     fn warn(&mut self, summary: &mut Summary, warning: String) {
-        if self.warned.insert(warning.replace(|c: char| c.is_ascii_digit(), "")) {
+        if self.warned.insert(wording(&warning)) {
             log::warn!("{warning}");
         }
         summary.warnings.push(warning);

@@ -1,7 +1,10 @@
 //! `summary.json`: what was seen, what was dropped, and what was written.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
+use super::flags::flags_to_use;
 use crate::counts::Method;
 use crate::detail::text::Sizes;
 use crate::export::Compiler;
@@ -63,6 +66,14 @@ pub struct BinarySummary {
     pub formats: Vec<Format>,
 }
 
+impl BinarySummary {
+    /// The flags that use each of its files, which lie in `folder`.
+    pub fn flags(&self, folder: &Path) -> Vec<String> {
+        let files = self.formats.iter().zip(&self.files);
+        files.filter_map(|(&format, file)| flags_to_use(format, self.compiler, &folder.join(file))).collect()
+    }
+}
+
 impl Summary {
     /// The summary of `totals`, as yet without binaries or messages.
     pub fn of(totals: &Tally) -> Self {
@@ -84,6 +95,11 @@ impl Summary {
             error: None,
             binaries: Vec::new(),
         }
+    }
+
+    /// The records that came faster than they could be taken, by the kernel or by us.
+    pub fn missed(&self) -> u64 {
+        self.lost.saturating_add(self.dropped.overload)
     }
 
     /// Whether its error is only that there is no profile.

@@ -8,27 +8,25 @@
 //! The end is a last roll, which follows from the source's channel closing.
 
 mod control;
+mod stages;
 mod terminal;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam_channel::{Sender, bounded, unbounded};
 
 pub use self::control::{Order, Token};
 pub use self::terminal::conclude;
 use crate::aging::Bounds;
-use crate::ingest::chunk::{CHUNK_BYTES, Chunk};
-use crate::ingest::{self, Ingest, Snapshot};
 use crate::log_output::label_thread;
 use crate::output::folder::Folder;
 use crate::output::publish::Publisher;
-use crate::output::summary::Summary;
 use crate::pulse::Pulse;
 use crate::settings::Settings;
 use crate::source::Source;
-use crate::source::feed::{Feed, Message, Progress, Report};
+use crate::source::feed::{Feed, Progress, Report};
 
 /// Chunks in flight. A file needs only enough to keep both threads busy, and few stay in the cache; a
 /// live source needs enough to ride out a slow moment.
@@ -37,12 +35,6 @@ const CHUNKS_LIVE: usize = 64;
 
 /// The most threads that read debug information. More would take cores from a watched program.
 const SYMBOLISERS: usize = 4;
-
-/// Counts for the roller, and with a report, the order to publish.
-struct Job {
-    snapshot: Snapshot,
-    report: Option<Report>,
-}
 
 /// How far a pipeline has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,12 +86,7 @@ impl Pipeline {
         };
         let mut publisher = Publisher::new(publish, Folder::open(folder)?, bounds, resume)?;
         publisher.adds_to_own = from_files && resume;
-        let symbolisers = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
-        let pool_label = label.clone();
-        let pool =
-            (rayon::ThreadPoolBuilder::new().num_threads(symbolisers).thread_name(|_| "roller".into()))
-                .start_handler(move |_| label_thread(pool_label.clone()))
-                .build()?;
+        let pool = symbolisers(label.clone())?;
 
         let depth = if is_live { CHUNKS_LIVE } else { CHUNKS_FROM_FILES };
         let (to_ingest, messages) = bounded(depth);
@@ -121,10 +108,11 @@ impl Pipeline {
             feed.roll();
             status
         })?;
-        let ingest =
-            spawn("ingest", &label, move || count(ingest, &messages, &recycle, &to_roller, &ingest_pulse))?;
+        let ingest = spawn("ingest", &label, move || {
+            stages::count(ingest, &messages, &recycle, &to_roller, &ingest_pulse)
+        })?;
         let roller = spawn("roller", &label, move || {
-            pool.install(|| roll(publisher, is_conversion, &jobs, &to_control, &roller_pulse))
+            pool.install(|| stages::roll(publisher, is_conversion, &jobs, &to_control, &roller_pulse))
         })?;
 
         let display = terminal::Display::new(progress.clone());
@@ -203,6 +191,13 @@ fn return_freed_tables() {
     }
 }
 
+/// The threads that make a roll's profiles.
+fn symbolisers(label: String) -> anyhow::Result<rayon::ThreadPool> {
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(SYMBOLISERS);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "roller".into());
+    Ok(pool.start_handler(move |_| label_thread(label.clone())).build()?)
+}
+
 fn died<Panic>(_: Panic) -> anyhow::Error {
     anyhow::anyhow!("a stage has died, which is a fault in afdo-live")
 }
@@ -217,49 +212,4 @@ fn spawn<T: Send + 'static>(
         label_thread(label);
         work()
     })
-}
-
-fn count(
-    settings: ingest::Settings,
-    messages: &Receiver<Message>,
-    recycle: &Sender<Chunk>,
-    jobs: &Sender<Job>,
-    pulse: &Pulse,
-) {
-    let mut ingest = Ingest::new(settings);
-    while let Ok(message) = pulse.waiting(|| messages.recv()) {
-        let job = match message {
-            Message::Input(input) => {
-                ingest.push(input, |mut chunk| {
-                    if chunk.room() >= CHUNK_BYTES {
-                        chunk.clear();
-                        let _ = recycle.try_send(chunk);
-                    }
-                });
-                ingest.is_full().then(|| Job { snapshot: ingest.take(), report: None })
-            }
-            Message::Roll(report) => Some(Job { snapshot: ingest.roll(), report: Some(report) }),
-        };
-        if job.is_some_and(|job| jobs.send(job).is_err()) {
-            return;
-        }
-    }
-}
-
-fn roll(
-    mut publisher: Publisher,
-    is_conversion: impl Fn(&Report) -> bool,
-    jobs: &Receiver<Job>,
-    summaries: &Sender<Summary>,
-    pulse: &Pulse,
-) {
-    while let Ok(Job { snapshot, report }) = pulse.waiting(|| jobs.recv()) {
-        let preview = publisher.absorb(snapshot);
-        if let Some(report) = report {
-            let is_conversion = is_conversion(&report);
-            let _ = summaries.send(publisher.roll(&preview, report, is_conversion));
-        }
-    }
-    // The process is about to end, and freeing large tables entry by entry would only delay that.
-    std::mem::forget(publisher);
 }

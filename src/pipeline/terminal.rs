@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, never, tick};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
-use crate::export::flags_to_use;
 use crate::log_output::BARS;
-use crate::output::summary::Summary;
+use crate::message::wording;
+use crate::output::summary::{BinarySummary, Summary};
 use crate::source::feed::Progress;
 use crate::verdict::Verdict;
 
@@ -63,29 +63,13 @@ impl Display {
 
     /// Reports a roll that is not the last, if it has changed what there is to say.
     pub fn rolled(&self, summary: &Summary, before: Option<&Summary>) {
-        let gist = |summary: &Summary| match &summary.error {
-            Some(error) => error.clone(),
-            None if summary.published().next().is_none() => "stored the counts".into(),
-            None => {
-                let one = |binary: &crate::output::summary::BinarySummary| {
-                    format!("{} ({})", binary.files.join(", "), binary.verdict)
-                };
-                format!("rolled {}", summary.published().map(one).collect::<Vec<_>>().join(", "))
-            }
-        };
+        let news = gist(summary);
         if let Ok(mut last_roll) = self.last_roll.lock() {
-            let words: Vec<_> =
-                gist(summary).split_whitespace().take(STATUS_WORDS).map(String::from).collect();
-            *last_roll = format!(", {}", words.join(" "));
+            *last_roll =
+                format!(", {}", Vec::from_iter(news.split_whitespace().take(STATUS_WORDS)).join(" "));
         }
-        // Numbers in a message change with every roll.
-        let wording = |summary| gist(summary).replace(|c: char| c.is_ascii_digit(), "");
-        if !summary.finished && before.is_none_or(|before| wording(before) != wording(summary)) {
-            log::log!(
-                if summary.error.is_some() { log::Level::Warn } else { log::Level::Info },
-                "{}",
-                gist(summary)
-            );
+        if !summary.finished && before.is_none_or(|before| wording(&gist(before)) != wording(&news)) {
+            log::log!(if summary.error.is_some() { log::Level::Warn } else { log::Level::Info }, "{news}");
         }
     }
 }
@@ -96,10 +80,19 @@ impl Drop for Display {
     }
 }
 
+/// What a roll gave, in one message.
+fn gist(summary: &Summary) -> String {
+    let one = |binary: &BinarySummary| format!("{} ({})", binary.files.join(", "), binary.verdict);
+    match &summary.error {
+        Some(error) => error.clone(),
+        None if summary.published().next().is_none() => "stored the counts".into(),
+        None => format!("rolled {}", summary.published().map(one).collect::<Vec<_>>().join(", ")),
+    }
+}
+
 /// Reports the last roll, with the flags that use its files. Says whether it succeeded.
 pub fn conclude(summary: &Summary, folder: &Path) -> bool {
-    if summary.lost + summary.dropped.overload > 0 {
-        let lost = summary.lost.saturating_add(summary.dropped.overload);
+    if let lost @ 1.. = summary.missed() {
         log::warn!(
             "{lost} records were lost, as they came faster than they could be taken. Lower the rate with -F or -c"
         );
@@ -130,11 +123,7 @@ pub fn conclude(summary: &Summary, folder: &Path) -> bool {
             continue;
         }
         binary.advice.iter().for_each(|advice| log::warn!("{name}: {advice}"));
-        for (&format, file) in binary.formats.iter().zip(&binary.files) {
-            if let Some(flags) = flags_to_use(format, binary.compiler, &folder.join(file)) {
-                log::info!("  use it with: {flags}");
-            }
-        }
+        binary.flags(&folder).iter().for_each(|flags| log::info!("  use it with: {flags}"));
     }
     true
 }

@@ -45,20 +45,28 @@ impl Finder<'_> {
         let build_id = description.build_id.clone().or_else(|| self.listed_build_id(description));
         let recorded = build_id.clone().map(BinaryId::Build);
         let file = &MappedFile::new(FileDescription { build_id, ..description.clone() });
-        let as_module =
-            |binary: Arc<Binary>| Module { id: binary.id.clone(), path: binary.path.clone(), file: Ok(binary) };
+        let as_module = |binary: Arc<Binary>| Module {
+            id: binary.id.clone(),
+            path: binary.path.clone(),
+            file: Ok(binary),
+        };
         if let Some(binary) = recorded.as_ref().and_then(|id| self.chosen.with_id(id)) {
             return as_module(binary.clone());
         }
-        let found = self
-            .find_on_machine(file, owner)
-            .or_else(|error| recorded.as_ref().and_then(|id| self.search.find_binary(id, file.path())).ok_or(error));
-        let is_proven = recorded.is_some() || found.as_ref().is_ok_and(|binary| has_inode(binary, description));
+        let found = self.find_on_machine(file, owner).or_else(|error| {
+            recorded.as_ref().and_then(|id| self.search.find_binary(id, file.path())).ok_or(error)
+        });
+        let is_proven =
+            recorded.is_some() || found.as_ref().is_ok_and(|binary| has_inode(binary, description));
         let id = found.as_ref().ok().map(|binary| binary.id.clone()).or(recorded);
-        let id = id.unwrap_or_else(|| BinaryId::of_description(&format!("{:?}", (file.path(), description.inode))));
+        let id = id
+            .unwrap_or_else(|| BinaryId::of_description(&format!("{:?}", (file.path(), description.inode))));
         let found = match self.chosen.file_of(&id, file.path(), is_proven) {
             Some(Ok(binary)) => {
-                if binary.id != id && binary.path == file.path() && self.is_another_file(&binary.elf.file, description) {
+                if binary.id != id
+                    && binary.path == file.path()
+                    && self.is_another_file(&binary.elf.file, description)
+                {
                     let path = binary.path.display();
                     log::warn!(
                         "{path} has been replaced since it ran. The profile is right only if it is the same build"

@@ -19,4 +19,3 @@ pub struct Provenance {
     /// The build ids in its header, by path.
     pub build_ids: HashMap<PathBuf, BuildId>,
 }
-

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
+use super::find::Owner;
 use super::host;
 use super::hugepage::{self, Evidence, HUGE_PAGE};
 use super::space::{AddressSpace, Backing, MappedFile, Mapping, ModuleKey, Origin};
-use super::find::Owner;
 use super::store::Store;
 use super::table::Process;
 use crate::address::{FileOffset, RuntimeAddress, Tid};

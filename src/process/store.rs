@@ -107,7 +107,8 @@ impl Store {
             }
         }
         self.keys_given += 1;
-        let key = *self.keys.entry((module.id.clone(), module.path.clone())).or_insert(ModuleKey(self.keys_given));
+        let key =
+            *self.keys.entry((module.id.clone(), module.path.clone())).or_insert(ModuleKey(self.keys_given));
         if self.modules.get(&key).is_none_or(|known| known.file.is_err()) {
             self.modules.insert(key, Arc::new(module));
         }

@@ -30,11 +30,12 @@ pub fn on_build(sampled: &Sampled) -> Vec<String> {
             functions.iter().filter(|(function, _)| test(function)).map(|(_, weight)| *weight as f64);
         weights.sum::<f64>() > NOTABLE * described
     };
-    let discriminates = |function: &Function| function.rows.iter().any(|row| row.position.discriminator != 0);
 
     let lacks_discriminators = |producer| {
         notable(&|function| function.producer == producer)
-            && !functions.iter().any(|(function, _)| function.producer == producer && discriminates(function))
+            && !functions
+                .iter()
+                .any(|(function, _)| function.producer == producer && function.has_discriminators())
     };
 
     let mut advice = Vec::new();

@@ -72,8 +72,7 @@ impl Body {
 
     /// Adds `count` calls of `target` at `location`.
     pub fn call(&mut self, location: Location, target: &Name, count: u64) {
-        let calls = self.lines.entry(location).or_default().targets.entry(target.clone()).or_default();
-        *calls = calls.saturating_add(count);
+        self.lines.entry(location).or_default().add_target(target.clone(), count);
     }
 
     /// Makes sure that no location of its own ran less often than it called.

@@ -30,7 +30,7 @@ pub fn on_recording(summary: &Summary) -> Vec<String> {
     let mut facts = vec![
         format!("{} samples{of_events}", HumanCount(summary.samples)),
         format!("{:.1}% mapped", summary.mapped_percent),
-        format!("{} lost", HumanCount(summary.lost.saturating_add(summary.dropped.overload))),
+        format!("{} lost", HumanCount(summary.missed())),
     ];
     for (samples, place) in [(summary.dropped.kernel, "the kernel"), (summary.dropped.jit, "JIT code")] {
         facts.extend(
@@ -47,15 +47,6 @@ pub fn on_recording(summary: &Summary) -> Vec<String> {
     }
     facts.extend((!summary.finished).then(|| "still recording at this roll".into()));
     facts
-}
-
-/// What counts were made from.
-pub fn method(method: Method) -> &'static str {
-    match method {
-        Method::Samples => "samples",
-        Method::Traces => "traces",
-        Method::Branches => "branches",
-    }
 }
 
 /// All that there is to say about one binary, beyond its advice.

@@ -6,7 +6,6 @@ mod findings;
 mod html;
 mod terminal;
 
-use std::borrow::Cow;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +13,6 @@ use anyhow::{Context, anyhow};
 use serde::de::DeserializeOwned;
 
 use crate::detail::{self, BinaryDetail, Detail};
-use crate::export::flags_to_use;
 use crate::output::summary::{self, BinarySummary, Summary};
 
 /// What a folder says.
@@ -53,14 +51,6 @@ impl Report {
         self.detail.binaries.iter().map(AsRef::as_ref).find(is_it)
     }
 
-    /// The flags that use each of the binary's files.
-    fn flags(&self, binary: &BinarySummary) -> Vec<String> {
-        let files = binary.formats.iter().zip(&binary.files);
-        files
-            .filter_map(|(&format, file)| flags_to_use(format, binary.compiler, &self.folder.join(file)))
-            .collect()
-    }
-
     /// The binary's share of all samples.
     fn share(&self, binary: &BinarySummary) -> f64 {
         ratio(binary.samples, self.summary.samples)
@@ -91,12 +81,6 @@ fn percent(share: f64) -> String {
 
 fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
-}
-
-/// `text` without the characters that steer a terminal or turn the direction of what follows.
-fn inert(text: &str) -> Cow<'_, str> {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text.contains(steers) { text.replace(steers, "\u{fffd}").into() } else { text.into() }
 }
 
 fn file_name(path: &str) -> &str {

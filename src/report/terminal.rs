@@ -2,9 +2,10 @@
 
 use indicatif::HumanCount;
 
-use super::{Report, file_name, findings, inert, percent, size};
+use super::{Report, file_name, findings, percent, size};
 use crate::binary::demangle;
 use crate::detail::text::{PageDetail, Text};
+use crate::message::printable;
 use crate::output::summary::BinarySummary;
 use crate::verdict::Verdict;
 
@@ -42,8 +43,8 @@ pub fn render(report: &Report, in_full: bool) -> String {
     for binary in summary.binaries.iter().take(out.most(BINARIES)) {
         let settled = (binary.verdict > Verdict::Unusable).then(|| percent(binary.settled_percent / 100.0));
         let (verdict, samples) = (binary.verdict.to_string(), HumanCount(binary.samples).to_string());
-        let (method, file) = (findings::method(binary.method), binary.files.first().map_or("-", |file| file));
-        out.line(&row([&binary.name, &verdict, &samples, method, settled.as_deref().unwrap_or("-"), file]));
+        let (method, file) = (binary.method.to_string(), binary.files.first().map_or("-", |file| file));
+        out.line(&row([&binary.name, &verdict, &samples, &method, settled.as_deref().unwrap_or("-"), file]));
     }
     if summary.binaries.len() > out.most(BINARIES) {
         out.line(&format!("and {} more, which --all shows", summary.binaries.len() - BINARIES));
@@ -73,7 +74,7 @@ impl Lines {
         self.wrapped("", 0, &format!("{}: {}", binary.path, binary.verdict));
         binary.advice.iter().for_each(|advice| self.answer("Advice", advice));
         // Never wrapped, so that it can be copied.
-        report.flags(binary).iter().for_each(|flags| self.labelled("Use with", flags));
+        binary.flags(&report.folder).iter().for_each(|flags| self.labelled("Use with", flags));
         let detail = report.detail_of(binary);
         findings::on_binary(binary, detail)
             .iter()
@@ -137,7 +138,7 @@ impl Lines {
     }
 
     fn line(&mut self, line: &str) {
-        self.text.extend([&inert(line.trim_end()), "\n"]);
+        self.text.extend([&printable(line.trim_end()), "\n"]);
     }
 }
 

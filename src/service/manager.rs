@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, at};
 use sd_notify::NotifyState;
 
-use crate::log_output::printable;
+use crate::message::printable;
 use crate::pipeline::{Phase, Pipeline};
 
 /// How often to look whether the targets are attached, and then how often to report.

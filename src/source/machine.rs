@@ -35,7 +35,7 @@ pub struct Pmu {
 
 impl Pmu {
     /// Whether it counts what a core does.
-    pub fn is_core(&self) -> bool {
+    fn is_core(&self) -> bool {
         self.name == "cpu" || self.cpus.is_some()
     }
 }

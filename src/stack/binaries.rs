@@ -15,14 +15,14 @@ const TABLE_BYTES: usize = 256 << 20;
 
 /// A [`Place`] that is cheap to copy and keeps no file open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Code {
+pub struct PlaceId {
     /// The module's number. Zero is none.
     pub module: u32,
     /// Where in its file.
     pub offset: FileOffset,
 }
 
-impl Code {
+impl PlaceId {
     /// Code in no known module.
     pub const UNKNOWN: Self = Self { module: 0, offset: FileOffset::OUTSIDE };
 
@@ -56,15 +56,15 @@ pub struct Binaries {
 
 impl Binaries {
     /// Numbers the place's module if it is new.
-    pub fn code(&mut self, place: Option<Place>) -> Code {
-        let Some(place) = place else { return Code::UNKNOWN };
+    pub fn code(&mut self, place: Option<Place>) -> PlaceId {
+        let Some(place) = place else { return PlaceId::UNKNOWN };
         let module = *self.numbers.entry(Arc::as_ptr(&place.module).addr()).or_insert_with(|| {
             self.last_number = self.last_number.wrapping_add(1).max(1);
             let (id, module) = (place.module.id.clone(), Arc::downgrade(&place.module));
             self.entries.insert(self.last_number, Entry { id, module, tables: None, last_used: 0 });
             self.last_number
         });
-        Code { module, offset: place.offset }
+        PlaceId { module, offset: place.offset }
     }
 
     /// The identity of the module numbered `module`.
@@ -73,12 +73,12 @@ impl Binaries {
     }
 
     /// The frame of a call tree for `code`.
-    pub fn frame(&self, code: Code, mark: Mark) -> Frame<'_> {
+    pub fn frame(&self, code: PlaceId, mark: Mark) -> Frame<'_> {
         Frame { place: self.id(code.module).map(|id| (id, code.offset)), mark }
     }
 
     /// The tables of the module that holds `code`, read at first use. `None` if it has no file.
-    pub fn tables(&mut self, code: Code) -> Option<&mut Tables> {
+    pub fn tables(&mut self, code: PlaceId) -> Option<&mut Tables> {
         self.clock += 1;
         let entry = self.entries.get_mut(&code.module)?;
         entry.last_used = self.clock;

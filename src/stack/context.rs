@@ -5,7 +5,7 @@
 
 use foldhash::HashMap;
 
-use super::binaries::{Binaries, Code};
+use super::binaries::{Binaries, PlaceId};
 use super::tree::Mark;
 use crate::address::{Branch, FileOffset, RuntimeAddress};
 use crate::binary::Place;
@@ -31,8 +31,8 @@ enum Effect {
 /// A taken branch, in terms that outlast its process.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
-    from: Code,
-    to: Code,
+    from: PlaceId,
+    to: PlaceId,
     effect: Effect,
 }
 
@@ -76,7 +76,7 @@ pub struct ContextRuns {
 #[derive(Default)]
 pub struct Contexts {
     /// A context is its innermost call and the context of that.
-    calls: Vec<(u32, Code)>,
+    calls: Vec<(u32, PlaceId)>,
     numbers: HashMap<(u32, u64), u32>,
     /// By event, context and module.
     runs: HashMap<((u32, u32, u32), Run), Weight>,
@@ -89,7 +89,7 @@ impl Contexts {
         &mut self,
         event: usize,
         weight: Weight,
-        frames: &[(Code, Mark)],
+        frames: &[(PlaceId, Mark)],
         steps: &[Step],
         may_skip: bool,
     ) {
@@ -102,10 +102,10 @@ impl Contexts {
         let mut context = callers.iter().rev().fold(EMPTY, |outer, &(site, mark)| {
             if mark == Mark::JoinedFunction { EMPTY } else { self.enter(outer, site) }
         });
-        let mut end = Code::UNKNOWN;
+        let mut end = PlaceId::UNKNOWN;
         for step in steps {
-            if step.to != Code::UNKNOWN {
-                let inside = |code: Code| {
+            if step.to != PlaceId::UNKNOWN {
+                let inside = |code: PlaceId| {
                     if code.module == step.to.module { code.offset } else { FileOffset::OUTSIDE }
                 };
                 let run = Run { from: inside(step.from), to: step.to.offset, end: inside(end) };
@@ -118,7 +118,11 @@ impl Contexts {
                     let call = FileOffset(step.to.offset.0.wrapping_sub(1));
                     self.enter(
                         context,
-                        if step.to == Code::UNKNOWN { step.to } else { Code { offset: call, ..step.to } },
+                        if step.to == PlaceId::UNKNOWN {
+                            step.to
+                        } else {
+                            PlaceId { offset: call, ..step.to }
+                        },
                     )
                 }
                 // A stack of call instructions knows each by its first byte.
@@ -169,7 +173,7 @@ impl Contexts {
         groups.collect()
     }
 
-    fn enter(&mut self, outer: u32, site: Code) -> u32 {
+    fn enter(&mut self, outer: u32, site: PlaceId) -> u32 {
         *self.numbers.entry((outer, site.to_bits())).or_insert_with(|| {
             self.calls.push((outer, site));
             self.calls.len() as u32 - 1

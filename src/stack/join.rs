@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use foldhash::fast::{FixedState, RandomState};
 use lru::LruCache;
 
-use super::binaries::Code;
+use super::binaries::PlaceId;
 use super::tree::Mark;
 use super::unwind::{Activation, MAX_DEPTH};
 
@@ -193,7 +193,7 @@ impl Joiner {
         thread: u64,
         moment: Moment,
         chain: &mut Vec<Activation>,
-        mut found: impl FnMut(Code, Mark),
+        mut found: impl FnMut(PlaceId, Mark),
     ) -> bool {
         // Each sighting halves the chance that a second caller went unseen. The more chains stand or
         // fall with this one, the smaller that chance must be.
@@ -217,7 +217,7 @@ impl Joiner {
                 caller = spell.caller;
                 found(caller.site, Mark::Joined);
             } else if !history.function_changed {
-                found(Code::from_bits(caller.function), Mark::JoinedFunction);
+                found(PlaceId::from_bits(caller.function), Mark::JoinedFunction);
             } else {
                 break;
             }
@@ -296,7 +296,7 @@ mod tests {
         let frame = |word: &str| {
             let parts: Vec<_> = word.split('/').map(|part| u64::from_str_radix(part, 16).unwrap()).collect();
             let part = |index| *parts.get(index).unwrap_or(&parts[0]);
-            Activation { function: parts[0], sp: part(1), site: Code::from_bits(part(2)) }
+            Activation { function: parts[0], sp: part(1), site: PlaceId::from_bits(part(2)) }
         };
         text.split_whitespace().map(frame).collect()
     }
@@ -438,7 +438,7 @@ mod tests {
             let mut seen = std::collections::BTreeSet::new();
             for frames in chains {
                 let mut chain: Vec<_> =
-                    frames.iter().map(|&(function, sp)| Activation { function, sp, site: Code::from_bits(function) }).collect();
+                    frames.iter().map(|&(function, sp)| Activation { function, sp, site: PlaceId::from_bits(function) }).collect();
                 seen.extend(frames.windows(2).map(|pair| (pair[0], pair[1])));
                 let moment = learn(&mut joiner, 0, &chain);
                 joiner.prepare(std::iter::empty());

@@ -13,9 +13,8 @@ mod unwind;
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 
-use self::binaries::{Binaries, Code};
+use self::binaries::{Binaries, PlaceId};
 pub use self::context::ContextRuns;
 use self::context::{Contexts, Step};
 use self::join::{Joiner, Key, Moment};
@@ -24,6 +23,7 @@ pub use self::unwind::StackCopy;
 use self::unwind::{Activation, MAX_DEPTH, Unwinder};
 use crate::address::{Branch, RuntimeAddress};
 use crate::binary::Place;
+use crate::counters::counters;
 use crate::counts::Weight;
 
 /// The outermost frames among which `main` is looked for.
@@ -46,30 +46,19 @@ impl Default for Settings {
     }
 }
 
-/// What became of the stacks.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Statistics {
-    /// Samples that had a stack.
-    pub total: u64,
-    /// Stacks that reach their thread's entry or `main`, joined ones included. Ready chains count as such.
-    pub complete: u64,
-    /// Complete stacks that have joined frames.
-    pub joined: u64,
-    /// Stacks that joining made longer, but not complete.
-    pub partly_joined: u64,
-    /// The frames that joining added.
-    pub joined_frames: u64,
-}
-
-impl Statistics {
-    /// Adds `other`.
-    pub fn add(&mut self, other: &Self) {
-        self.total = self.total.saturating_add(other.total);
-        self.complete = self.complete.saturating_add(other.complete);
-        self.joined = self.joined.saturating_add(other.joined);
-        self.partly_joined = self.partly_joined.saturating_add(other.partly_joined);
-        self.joined_frames = self.joined_frames.saturating_add(other.joined_frames);
+counters! {
+    /// What became of the stacks.
+    Statistics {
+        /// Samples that had a stack.
+        total,
+        /// Stacks that reach their thread's entry or `main`, joined ones included. Ready chains count as such.
+        complete,
+        /// Complete stacks that have joined frames.
+        joined,
+        /// Stacks that joining made longer, but not complete.
+        partly_joined,
+        /// The frames that joining added.
+        joined_frames,
     }
 }
 
@@ -133,7 +122,7 @@ pub struct Stacks {
     joiner: Joiner,
     /// With the three queues below, bounded by half of the cache size.
     waiting: VecDeque<Waiting>,
-    waiting_sites: VecDeque<Code>,
+    waiting_sites: VecDeque<PlaceId>,
     /// The outermost frames of each waiting chain, which must match.
     waiting_ends: VecDeque<Activation>,
     waiting_steps: VecDeque<Step>,
@@ -145,7 +134,7 @@ pub struct Stacks {
     statistics: Statistics,
     /// The sample in hand: its stack as unwound and as it will be counted, innermost first, and its branches.
     chain: Vec<Activation>,
-    frames: Vec<(Code, Mark)>,
+    frames: Vec<(PlaceId, Mark)>,
     steps: Vec<Step>,
 }
 
@@ -252,7 +241,7 @@ impl Stacks {
             self.finish(credit, depth);
         }
         let waiting_bytes = self.waiting.len() * size_of::<Waiting>()
-            + self.waiting_sites.len() * size_of::<Code>()
+            + self.waiting_sites.len() * size_of::<PlaceId>()
             + self.waiting_ends.len() * size_of::<Activation>()
             + self.waiting_steps.len() * size_of::<Step>();
         if waiting_bytes > self.settings.cache_bytes / 2 || self.joiner.is_crowded() {
@@ -328,7 +317,7 @@ impl Stacks {
         let end = self.descend(event, callers.end, 0);
         self.trees[event].weigh(end, weight);
         if extended && self.settings.keep_originals {
-            self.frames.push((Code::UNKNOWN, Mark::Unjoined));
+            self.frames.push((PlaceId::UNKNOWN, Mark::Unjoined));
             let end = self.descend(event, Position::ROOT, 0);
             self.trees[event].weigh(end, weight);
         }
@@ -340,7 +329,7 @@ impl Stacks {
             self.trees.resize_with(event + 1, CallTree::default);
         }
         // Frames in no module say nothing but that there is a gap.
-        let gap = |frame: &(Code, Mark)| *frame == (Code::UNKNOWN, Mark::Seen);
+        let gap = |frame: &(PlaceId, Mark)| *frame == (PlaceId::UNKNOWN, Mark::Seen);
         let distinct = self.frames[innermost..].chunk_by(|a, b| gap(a) && gap(b)).rev().map(|run| run[0]);
         self.trees[event].descend(start, distinct.map(|(site, mark)| self.binaries.frame(site, mark)))
     }

@@ -131,24 +131,19 @@ impl CallTree {
     }
 
     /// Drops the coldest frames until at most `cap` are left. Their weight moves to their nearest
-    /// remaining caller, or is lost where there is none. Returns the weight moved or lost.
-    pub fn prune(&mut self, cap: usize) -> f64 {
+    /// remaining caller, or is lost where there is none.
+    pub fn prune(&mut self, cap: usize) {
         if self.nodes.len() <= cap {
-            return 0.0;
+            return;
         }
         // A caller is at least as heavy as its callee, and on a tie comes first in the walk.
         let below = self.weights_below();
         let mut ranked: Vec<usize> = self.walk().into_iter().map(|(node, _)| node).collect();
         ranked.sort_by(|&a, &b| below[b].total().total_cmp(&below[a].total()));
         let mut kept = vec![true; ranked.len()];
-        let mut moved = 0.0;
-        for &node in &ranked[cap..] {
-            kept[node] = false;
-            moved += self.nodes[node].1.total();
-        }
+        ranked[cap..].iter().for_each(|&node| kept[node] = false);
         let whole = std::mem::take(self);
         self.graft(&whole, 1.0, |node| kept[node]);
-        moved
     }
 
     /// Visits each stack that has weight, outermost frame first, in sorted order.
@@ -319,7 +314,7 @@ mod tests {
     #[test]
     fn pruning_moves_the_coldest_weight_to_its_caller() {
         let mut pruned = tree(&[(&[1, 2][..], 9), (&[1, 100, 4], 2), (&[1, 5], 3)]);
-        assert_eq!(pruned.prune(3), 2.0);
+        pruned.prune(3);
         assert_eq!(pruned, tree(&[(&[1, 2][..], 9), (&[1], 2), (&[1, 5], 3)]));
         assert_eq!(pruned.binaries(), &IDS[..1]);
     }
@@ -340,7 +335,8 @@ mod tests {
             let mut copy = CallTree::default();
             whole.for_each_stack(|stack, weight| copy.insert(stack.iter().copied(), weight));
             prop_assert_eq!(&copy, &whole);
-            prop_assert_eq!(sum.prune(cap), whole.prune(cap));
+            sum.prune(cap);
+            whole.prune(cap);
             prop_assert_eq!(&sum, &whole);
             prop_assert!(whole.entries() <= cap);
         }

@@ -7,7 +7,7 @@ use framehop::FrameAddress;
 use framehop::aarch64::{CacheAarch64, PtrAuthMask, UnwindRegsAarch64, UnwinderAarch64};
 use framehop::x86_64::{CacheX86_64, Reg, UnwindRegsX86_64, UnwinderX86_64};
 
-use super::binaries::{Binaries, Code};
+use super::binaries::{Binaries, PlaceId};
 use super::tables::Rules;
 use crate::address::{FileOffset, RuntimeAddress};
 use crate::binary::Place;
@@ -43,12 +43,12 @@ impl StackCopy<'_> {
 /// A function in progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activation {
-    /// Its start, as [`Code::to_bits`]. Where that is not known, some number that stands for its site.
+    /// Its start, as [`PlaceId::to_bits`]. Where that is not known, some number that stands for its site.
     pub function: u64,
     /// The stack pointer before it was called, or one of the two constants.
     pub sp: u64,
     /// The sampled address, or the last byte of its call.
-    pub site: Code,
+    pub site: PlaceId,
 }
 
 impl Activation {
@@ -154,7 +154,7 @@ impl Unwinder {
                 }
                 break;
             }
-            let stand_in = if site == Code::UNKNOWN { runtime | 1 << 63 } else { site.to_bits() };
+            let stand_in = if site == PlaceId::UNKNOWN { runtime | 1 << 63 } else { site.to_bits() };
             let mut activation = Activation { function: stand_in, sp: Activation::LOST, site };
             let before = registers.sp();
             let caller = match tables.map(|tables| tables.rules(site.offset, registers.machine())) {
@@ -175,7 +175,7 @@ impl Unwinder {
                 }
                 Some(Some(rules)) if rules.function.is_some() || !address.is_return_address() => {
                     guessed = rules.function.is_none();
-                    let start = |offset: FileOffset| Code { offset, ..site }.to_bits();
+                    let start = |offset: FileOffset| PlaceId { offset, ..site }.to_bits();
                     activation.function = rules.function.map_or(stand_in, start);
                     self.step(Some(rules), address, &mut registers, &mut read)
                 }

@@ -104,6 +104,11 @@ impl Function {
         &self.scopes[0].declaration
     }
 
+    /// Whether any of its code has a discriminator.
+    pub fn has_discriminators(&self) -> bool {
+        self.rows.iter().any(|row| row.position.discriminator != 0)
+    }
+
     /// The row that holds `address`, if the function does.
     pub fn row_at(&self, address: LinkAddress) -> Option<&Row> {
         self.rows.get(self.rows.partition_point(|row| row.end <= address)).filter(|row| row.start <= address)

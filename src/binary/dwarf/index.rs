@@ -10,13 +10,13 @@ use super::unit::Unit;
 use crate::binary::sections::Sections;
 
 /// Where a binary's compiled code lies.
-pub struct Code {
+pub struct CodeSpan {
     span: Range<u64>,
     /// The linker's own stubs, which no unit describes.
     stubs: Vec<Range<u64>>,
 }
 
-impl Code {
+impl CodeSpan {
     pub fn of(sections: &Sections) -> Self {
         let ranges = || sections.code().map(|(name, range)| (name, range.start.0..range.end.0));
         let start = ranges().map(|(_, range)| range.start).min().unwrap_or(0);
@@ -48,7 +48,7 @@ pub struct Index {
 
 impl Index {
     /// Reads `.debug_aranges`, as far as it is there and whole.
-    pub fn read(file: &DwarfFile, code: &Code) -> Self {
+    pub fn read(file: &DwarfFile, code: &CodeSpan) -> Self {
         let mut ranges = Vec::new();
         let bytes = file.section(SectionId::DebugAranges).whole().unwrap_or_default();
         let mut headers = gimli::DebugAranges::new(bytes, LittleEndian).headers();
@@ -66,7 +66,7 @@ impl Index {
     pub fn assign(
         &mut self,
         file: &DwarfFile,
-        code: &Code,
+        code: &CodeSpan,
         wanted: &mut BTreeSet<u64>,
         faults: &mut Vec<anyhow::Error>,
     ) -> BTreeMap<u64, BTreeSet<u64>> {
@@ -89,7 +89,7 @@ impl Index {
     }
 
     /// Asks each unit that is not listed yet, since Clang writes no `.debug_aranges`. Returns the first fault.
-    fn add_unlisted(&mut self, file: &DwarfFile, code: &Code) -> Option<anyhow::Error> {
+    fn add_unlisted(&mut self, file: &DwarfFile, code: &CodeSpan) -> Option<anyhow::Error> {
         let listed: BTreeSet<u64> = self.ranges.iter().map(|&(_, unit)| unit).collect();
         let (mut ranges, mut fault) = (Vec::new(), None);
         for start in file.units() {

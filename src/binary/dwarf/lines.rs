@@ -6,7 +6,7 @@ use gimli::{LittleEndian, SectionId};
 
 use super::file::table_size;
 use super::function::Position;
-use super::index::Code;
+use super::index::CodeSpan;
 use super::scopes::Outline;
 use super::unit::Unit;
 
@@ -33,7 +33,7 @@ struct Claim {
 pub struct Lines(BTreeMap<u64, Claim>);
 
 impl Lines {
-    pub fn read(unit: &Unit, outlines: &[Outline], code: &Code) -> anyhow::Result<Self> {
+    pub fn read(unit: &Unit, outlines: &[Outline], code: &CodeSpan) -> anyhow::Result<Self> {
         let claims = outlines.iter().flat_map(|outline| {
             let declaration_line = outline.scopes[0].declaration.line;
             outline.ranges.iter().map(move |range| {

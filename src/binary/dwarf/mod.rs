@@ -27,7 +27,7 @@ use self::cache::{Cache, Known};
 use self::companions::SplitUnits;
 use self::file::DwarfFile;
 pub use self::function::{Declaration, Frame, Function, Position, Row, Scope};
-use self::index::{Code, Index};
+use self::index::{CodeSpan, Index};
 pub use self::producer::{Language, Producer};
 use self::unit::Unit;
 use super::Binary;
@@ -68,7 +68,7 @@ pub struct DebugInfo {
     dwarf: DwarfFile,
     /// Looked for when the first skeleton is met.
     packages: OnceLock<Vec<DwarfFile>>,
-    code: Code,
+    code: CodeSpan,
     index: Index,
     cache: Cache,
     units_read: usize,
@@ -91,7 +91,7 @@ impl DebugInfo {
         let unreadable = || format!("cannot use the debug information in {}", file.path.display());
         let mut dwarf = DwarfFile::open(&file).with_context(unreadable)?;
         dwarf.supplement = companions::supplement(&file, search).with_context(unreadable)?.map(Box::new);
-        let code = Code::of(&Sections::of(&file.elf)?);
+        let code = CodeSpan::of(&Sections::of(&file.elf)?);
         Ok(Self {
             index: Index::read(&dwarf.view(), &code),
             binary,

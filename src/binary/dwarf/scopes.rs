@@ -9,7 +9,7 @@ use gimli::Attribute;
 use super::declarations::Declarations;
 use super::file::Slice;
 use super::function::{Position, Scope};
-use super::index::{Code, take_within};
+use super::index::{CodeSpan, take_within};
 use super::unit::{Unit, find, number};
 
 /// Deeper nesting is damage, and would overflow the stack of whoever walks the tree by recursion.
@@ -40,7 +40,7 @@ struct Open {
 pub fn outline<'a>(
     unit: &'a Unit<'a>,
     declarations: &mut Declarations<'a>,
-    code: &Code,
+    code: &CodeSpan,
     wanted: &mut BTreeSet<u64>,
 ) -> anyhow::Result<Vec<Outline>> {
     let mut outlines: Vec<Outline> = Vec::new();

@@ -8,7 +8,7 @@ use gimli::AttributeValue;
 
 use super::declarations::Declarations;
 use super::function::{Function, Row, Scope};
-use super::index::Code;
+use super::index::CodeSpan;
 use super::lines::{Lines, NOWHERE};
 use super::producer::{Language, Producer};
 use super::scopes::{self, Outline};
@@ -16,7 +16,7 @@ use super::unit::Unit;
 use crate::address::LinkAddress;
 
 /// The functions of a loaded unit that hold any of `wanted`. Their addresses are taken out of it.
-pub fn functions(unit: &Unit, code: &Code, wanted: &mut BTreeSet<u64>) -> anyhow::Result<Vec<Function>> {
+pub fn functions(unit: &Unit, code: &CodeSpan, wanted: &mut BTreeSet<u64>) -> anyhow::Result<Vec<Function>> {
     let mut declarations = Declarations::new(unit);
     let outlines = scopes::outline(unit, &mut declarations, code, wanted)?;
     if outlines.is_empty() {

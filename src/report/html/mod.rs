@@ -8,8 +8,9 @@ use std::fmt::{self, Display, Write};
 use indicatif::HumanCount;
 
 use self::source::Sources;
-use super::{Report, file_name, findings, inert, percent};
+use super::{Report, file_name, findings, percent};
 use crate::binary::demangle;
+use crate::message::printable;
 use crate::output::summary::BinarySummary;
 use crate::profile::hottest::HotFunction;
 use crate::verdict::Verdict;
@@ -22,7 +23,7 @@ struct Escaped<'a>(&'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        inert(self.0).chars().try_for_each(|c| match c {
+        printable(self.0).chars().try_for_each(|c| match c {
             '<' => f.write_str("&lt;"),
             '>' => f.write_str("&gt;"),
             '&' => f.write_str("&amp;"),
@@ -92,7 +93,7 @@ fn binary(
         Escaped(&binary.name),
         HumanCount(binary.samples),
         percent(report.share(binary)),
-        findings::method(binary.method),
+        binary.method,
         if binary.verdict > Verdict::Unusable { &settled } else { "" },
         Escaped(&binary.path),
         Escaped(binary.build_id.as_deref().unwrap_or_default()),
@@ -103,7 +104,7 @@ fn binary(
         .iter()
         .try_for_each(|advice| writeln!(out, r#"<p class="advice">{}</p>"#, Escaped(advice)))?;
     write!(out, "<dl>")?;
-    for flags in report.flags(binary) {
+    for flags in binary.flags(&report.folder) {
         writeln!(out, "<dt>Use with<dd><code>{}</code>", Escaped(&flags))?;
     }
     let detail = report.detail_of(binary);
