@@ -8,6 +8,9 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register}
 use super::elf::{Elf, Machine};
 use crate::address::LinkAddress;
 
+/// Larger functions stay undecoded, so that a size made up by a damaged table cannot fill our memory.
+const LARGEST_DECODED: u64 = 8 << 20;
+
 /// What an instruction does to the flow of control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -88,7 +91,7 @@ pub enum DecodeError {
     /// The binary is not for x86 or AArch64.
     #[error("its instruction set is not one that can be decoded")]
     Machine,
-    /// The range does not lie within one executable segment.
+    /// The range does not lie within one executable segment, or is too long for a function.
     #[error("the file holds no code for {0:?}")]
     NotCode(Range<LinkAddress>),
     /// Data among the code, an extension newer than the decoder, or a range that ends in mid-instruction.
@@ -106,7 +109,8 @@ pub fn decode(elf: &Elf, range: Range<LinkAddress>) -> Result<Vec<Instruction>, 
         let within = range.start.0.checked_sub(segment.address.0)?;
         (within.checked_add(length)? <= segment.size).then_some(segment.offset.checked_add(within)?)
     });
-    let offset = offset.ok_or_else(|| DecodeError::NotCode(range.clone()))?;
+    let offset =
+        offset.filter(|_| length <= LARGEST_DECODED).ok_or_else(|| DecodeError::NotCode(range.clone()))?;
     decode_bytes(elf.machine, &elf.bytes(offset, length)?, range.start)
 }
 

@@ -6,10 +6,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
+use md5::{Digest, Md5};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{Endianness, FileKind, ReadCache, elf};
+use object::{Endianness, FileKind, elf};
 
+use super::header_reader::HeaderReader;
 use super::identity::BuildId;
 use crate::address::{FileOffset, LinkAddress};
 
@@ -63,14 +65,14 @@ pub struct Elf {
 impl Elf {
     /// Reads the headers of `file`.
     pub fn read(file: File) -> anyhow::Result<Self> {
-        let cache = ReadCache::new(file);
-        let (machine, build_id, segments) = match FileKind::parse(&cache) {
-            Ok(FileKind::Elf64) => headers::<elf::FileHeader64<Endianness>>(&cache),
-            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&cache),
+        let data = HeaderReader::new(&file);
+        let (machine, build_id, segments) = match FileKind::parse(&data) {
+            Ok(FileKind::Elf64) => headers::<elf::FileHeader64<Endianness>>(&data),
+            Ok(FileKind::Elf32) => headers::<elf::FileHeader32<Endianness>>(&data),
             _ => bail!("it is not an ELF file"),
         }
         .context("its ELF headers are damaged")?;
-        Ok(Self { file: cache.into_inner(), machine, build_id, segments })
+        Ok(Self { file, machine, build_id, segments })
     }
 
     /// The segments that hold code.
@@ -104,15 +106,24 @@ impl Elf {
         Ok(bytes)
     }
 
-    /// The bytes of all executable segments.
-    pub fn code(&self) -> io::Result<Vec<u8>> {
-        let parts: io::Result<Vec<_>> = self.text().map(|text| self.bytes(text.offset, text.size)).collect();
-        Ok(parts?.concat())
+    /// The MD5 of all executable segments.
+    pub fn code_digest(&self) -> anyhow::Result<[u8; 16]> {
+        const STEP: u64 = 256 << 10;
+        let size = self.text().map(|text| text.size).fold(0, u64::saturating_add);
+        let room = self.file.metadata()?.len().min(u32::MAX.into());
+        ensure!(size <= room, "its headers claim more code than the file holds, or over 4 GiB");
+        let mut digest = Md5::new();
+        for text in self.text() {
+            for done in (0..text.size).step_by(STEP as usize) {
+                digest.update(self.bytes(text.offset.saturating_add(done), STEP.min(text.size - done))?);
+            }
+        }
+        Ok(digest.finalize().into())
     }
 }
 
 fn headers<H: FileHeader<Endian = Endianness>>(
-    data: &ReadCache<File>,
+    data: &HeaderReader,
 ) -> object::Result<(Machine, Option<BuildId>, Vec<Segment>)> {
     let header = H::parse(data)?;
     let endian = header.endian()?;
@@ -141,4 +152,50 @@ fn headers<H: FileHeader<Endian = Endianness>>(
         .filter(|note| (1..=BuildId::MAX_BYTES).contains(&note.desc().len()))
         .map(|note| BuildId(note.desc().into()));
     Ok((machine, build_id, segments.collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOAD: u64 = 1;
+    const NOTE: u64 = 4;
+    const CONTENT_AT: u64 = 4096;
+
+    /// A sparse file of 128 MiB with `content`. Each of its executable segments starts there, and has a type and a size.
+    fn sparse(segments: &[(u64, u64)], content: &[u8]) -> Elf {
+        let identity = u64::from_le_bytes(*b"\x7fELF\x02\x01\x01\0");
+        let header =
+            [identity, 0, 3 | 62 << 16 | 1 << 32, 0, 64, 0, 64 << 32 | 56 << 48, segments.len() as u64];
+        let programs =
+            segments.iter().flat_map(|&(kind, size)| [kind | 5 << 32, CONTENT_AT, 0, 0, size, size, 4]);
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(128 << 20).unwrap();
+        file.write_all_at(&Vec::from_iter(header.into_iter().chain(programs).flat_map(u64::to_le_bytes)), 0)
+            .unwrap();
+        file.write_all_at(content, CONTENT_AT).unwrap();
+        Elf::read(file).unwrap()
+    }
+
+    #[test]
+    fn notes_that_claim_a_huge_size_are_not_read() {
+        let note = b"\x04\0\0\0\x04\0\0\0\x03\0\0\0GNU\0\xde\xad\xbe\xef";
+        assert_eq!(sparse(&[(NOTE, 64 << 20)], note).build_id, None);
+        assert_eq!(sparse(&[(NOTE, 64 << 20), (NOTE, 20)], note).build_id.unwrap().to_string(), "deadbeef");
+    }
+
+    #[test]
+    fn the_digest_is_of_all_code_unless_that_is_more_than_the_file() {
+        let code = Vec::from_iter((0..300_000u32).map(|at| (at % 251) as u8));
+        let digest = sparse(&[(LOAD, 300_000), (LOAD, 7)], &code).code_digest().unwrap();
+        assert_eq!(digest[..], Md5::digest([&code[..], &code[..7]].concat())[..]);
+        assert!(sparse(&[(LOAD, 100 << 20); 2], &code).code_digest().is_err());
+    }
+
+    #[test]
+    fn a_function_of_a_made_up_size_is_not_decoded() {
+        let elf = sparse(&[(LOAD, 100 << 20)], &[]);
+        let decode = |size| crate::binary::decode::decode(&elf, LinkAddress(0)..LinkAddress(size));
+        assert!(decode(64).is_ok() && decode(9 << 20).is_err());
+    }
 }

@@ -46,11 +46,6 @@ pub enum BinaryId {
 }
 
 impl BinaryId {
-    /// The identity of a file with no build id, from the bytes of its executable segments.
-    pub fn of_code(code: &[u8]) -> Self {
-        Self::Code(Md5::digest(code).into())
-    }
-
     /// The identity of a file that is known only from what a recording says about it.
     pub fn of_description(description: &str) -> Self {
         Self::Unread(Md5::digest(description).into())

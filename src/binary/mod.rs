@@ -5,6 +5,7 @@ pub mod decode;
 pub mod demangle;
 pub mod dwarf;
 pub mod elf;
+mod header_reader;
 pub mod identity;
 mod inflate;
 pub mod probes;
@@ -46,7 +47,7 @@ impl Binary {
         let elf = Elf::read(file)?;
         let id = match &elf.build_id {
             Some(build_id) => BinaryId::Build(build_id.clone()),
-            None => BinaryId::of_code(&elf.code()?),
+            None => BinaryId::Code(elf.code_digest()?),
         };
         Ok(Self { id, path, root, elf })
     }

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use anyhow::{Context, bail, ensure};
 use object::read::elf::{FileHeader, SectionHeader};
-use object::{Endianness, FileKind, ReadCache, ReadCacheOps, elf};
+use object::{Endianness, FileKind, elf};
 
 use super::elf::Elf;
+use super::header_reader::HeaderReader;
 use super::inflate::{Codec, Inflater};
 use crate::address::LinkAddress;
 
@@ -57,7 +58,7 @@ pub struct Sections {
 impl Sections {
     /// Reads the table. A file that has lost it has no sections.
     pub fn of(elf: &Elf) -> anyhow::Result<Self> {
-        let data = ReadCache::new(Positioned { elf, position: 0 });
+        let data = HeaderReader::new(&elf.file);
         let wide = matches!(FileKind::parse(&data), Ok(FileKind::Elf64));
         let parse = if wide { table::<elf::FileHeader64<_>> } else { table::<elf::FileHeader32<_>> };
         let (headers, names) = parse(&data).context("its table of sections cannot be read")?;
@@ -149,9 +150,7 @@ pub(super) fn little_endian(bytes: &[u8]) -> u64 {
 }
 
 /// The section headers, and the index of the one that holds their names.
-fn table<H: FileHeader<Endian = Endianness>>(
-    data: &ReadCache<Positioned>,
-) -> anyhow::Result<(Vec<Header>, usize)> {
+fn table<H: FileHeader<Endian = Endianness>>(data: &HeaderReader) -> anyhow::Result<(Vec<Header>, usize)> {
     let file = H::parse(data)?;
     let endian = file.endian()?;
     ensure!(endian == Endianness::Little, "it is big-endian, which is not supported");
@@ -165,31 +164,4 @@ fn table<H: FileHeader<Endian = Endianness>>(
         link: section.sh_link(endian),
     });
     Ok((headers.collect(), file.shstrndx(endian, data).map_or(usize::MAX, |index| index as usize)))
-}
-
-/// A cursor of our own, since other threads share the file's.
-struct Positioned<'a> {
-    elf: &'a Elf,
-    position: u64,
-}
-
-impl ReadCacheOps for Positioned<'_> {
-    fn len(&mut self) -> Result<u64, ()> {
-        self.elf.file.metadata().map(|meta| meta.len()).map_err(drop)
-    }
-
-    fn seek(&mut self, position: u64) -> Result<u64, ()> {
-        self.position = position;
-        Ok(position)
-    }
-
-    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
-        self.read_exact(buffer).map(|()| buffer.len())
-    }
-
-    fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
-        std::os::unix::fs::FileExt::read_exact_at(&self.elf.file, buffer, self.position).map_err(drop)?;
-        self.position += buffer.len() as u64;
-        Ok(())
-    }
 }

@@ -6,9 +6,6 @@ use crate::address::LinkAddress;
 use crate::binary::decode::{Instruction, decode};
 use crate::binary::elf::Elf;
 
-/// Larger functions stay undecoded, so that a size made up by a damaged table cannot fill our memory.
-const LARGEST_DECODED: u64 = 8 << 20;
-
 /// A function, or one part of a split function.
 #[derive(Debug)]
 pub struct Extent {
@@ -41,10 +38,9 @@ impl Code {
         for next in 1..ranges.len() {
             ranges[next - 1].end = ranges[next - 1].end.min(ranges[next].start);
         }
-        let extent = |range: Range<LinkAddress>| {
-            let plausible = range.end.0 - range.start.0 <= LARGEST_DECODED;
-            let instructions = plausible.then(|| decode(elf, range.clone()).ok()).flatten();
-            Extent { range, instructions: instructions.unwrap_or_default() }
+        let extent = |range: Range<LinkAddress>| Extent {
+            instructions: decode(elf, range.clone()).unwrap_or_default(),
+            range,
         };
         Self { extents: ranges.into_iter().map(extent).collect() }
     }

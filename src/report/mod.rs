@@ -15,6 +15,9 @@ use serde::de::DeserializeOwned;
 use crate::detail::{self, BinaryDetail, Detail};
 use crate::output::summary::{self, BinarySummary, Summary};
 
+/// Several times the detail of the most binaries, each with its most pages.
+const MAX_FILE_BYTES: u64 = 512 << 20;
+
 /// What a folder says.
 pub struct Report {
     folder: PathBuf,
@@ -61,6 +64,9 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> anyhow::Result<Option<T>> {
     let bytes = match std::fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         Ok(file) if !file.is_file() => Err(anyhow!("it is not a file")),
+        Ok(file) if file.len() > MAX_FILE_BYTES => {
+            Err(anyhow!("it is larger than any that afdo-live writes"))
+        }
         _ => std::fs::read(path).map_err(Into::into),
     };
     let parse = |bytes: Vec<u8>| {
