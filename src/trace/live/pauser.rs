@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,9 +31,11 @@ const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
-/// The length of a trace, in the interpreter's units. It sets the length of a pause.
-const TRACE_LENGTH: u32 = 7500;
-/// What a CPU takes over a trace of that length. It keeps weights in the scale of nanoseconds.
+/// The length of a trace, in the interpreter's units, is what keeps the median pause at this.
+const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
+/// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
+const LENGTHS: RangeInclusive<u32> = 2500..=7500;
+/// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
 const TYPICAL_CYCLES: f64 = 2500.0;
 /// The CPU time from opening a window to the pause.
 const PERIOD: Duration = Duration::from_micros(100);
@@ -68,6 +71,7 @@ pub(super) struct Pauser {
     next_look: Instant,
     /// What a thread loses to one pause, averaged over the last few dozen.
     mean_cost: Duration,
+    length: u32,
     interpreter: Interpreter,
     stack: Box<[u8]>,
     random: u64,
@@ -90,6 +94,7 @@ impl Pauser {
             windows: Vec::new(),
             next_look: Instant::now(),
             mean_cost: Duration::from_micros(300),
+            length: *LENGTHS.start(),
             interpreter: Interpreter::default(),
             stack: vec![0; MAX_STACK_BYTES].into(),
             random: 0,
@@ -271,12 +276,13 @@ impl Pauser {
             Stop::Exec => drop(undo::lost_privileges(task)),
             Stop::Timer | Stop::JobControl => {}
         }
-        let (opened, period, before) = (window.opened, window.period, window.times_before);
         let closed = window.close(stop);
+        let Window { opened, period, times_before: before, .. } = window;
 
         // The thread stood still for all of the window in which it neither ran nor waited for a CPU,
         // unless it also slept. This counts the time that we took to wake up.
         let (served, span) = (noticed.elapsed(), opened.elapsed());
+        drop(window);
         let Some((times, thread)) = times.zip(self.threads.peek_mut(&former)).filter(|_| !execs) else {
             self.threads.pop(&former);
             return closed;
@@ -294,6 +300,10 @@ impl Pauser {
         if let Some(traced) = traced {
             // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
             self.deliver(task, time, run.min(interval * 64), traced);
+            // Equal steps up and down settle where half of the pauses are longer.
+            let step = self.length / 32;
+            let length = if pause > MEDIAN_PAUSE { self.length - step } else { self.length + step };
+            self.length = length.clamp(*LENGTHS.start(), *LENGTHS.end());
         }
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
@@ -318,7 +328,7 @@ impl Pauser {
     fn interpret(&mut self, task: Task) -> nix::Result<Traced> {
         let space = self.threads.peek(&task.tid).ok_or(Errno::ESRCH)?.process.space;
         let registers = Registers::of(task.tid)?;
-        let outcome = self.interpreter.trace(task.tid, space, &registers, TRACE_LENGTH);
+        let outcome = self.interpreter.trace(task.tid, space, &registers, self.length);
         let stack = self.settings.call_stacks.then(|| self.interpreter.stack(&mut self.stack)).flatten();
         let stack = stack.map(|stack| (stack.sp, stack.bp, stack.bytes.len()));
         Ok(Traced { start: RuntimeAddress(registers.ip()), outcome, stack })
@@ -339,7 +349,8 @@ impl Pauser {
             return;
         }
         // In the time that a trace stands for, the thread runs code like it the more often the quicker it is.
-        let repeats = TYPICAL_CYCLES / f64::from(cycles).max(TYPICAL_CYCLES / 6.0);
+        let typical = TYPICAL_CYCLES * f64::from(self.length) / f64::from(*LENGTHS.end());
+        let repeats = TYPICAL_CYCLES / f64::from(cycles).max(typical / 6.0);
         (self.sink)(&Trace {
             pid: task.pid,
             tid: task.tid,

@@ -128,8 +128,10 @@ impl Window {
     }
 
     /// Lets the stopped thread go on as if it had never stopped. Fails if it has been killed meanwhile.
-    pub fn close(self, stop: Stop) -> nix::Result<()> {
-        drop(self.timer);
+    /// Freeing the timer is slow, so that is left until the window is dropped.
+    pub fn close(&self, stop: Stop) -> nix::Result<()> {
+        // SAFETY: the descriptor is an open perf event.
+        unsafe { perf_event_open_sys::ioctls::DISABLE(self.timer.as_raw_fd(), 0) };
         detach(self.task.tid, if let Stop::Signal(signal) = stop { signal } else { 0 })
     }
 }

@@ -3,6 +3,9 @@
 //! A pause trusts the cache and reads no code that it has seen before. [`Code::confirm`] compares the
 //! pages that a trace ran with the process afterwards, which catches JIT compilers, `dlclose` and `exec`.
 
+use std::hint::black_box;
+use std::mem::MaybeUninit;
+
 use foldhash::HashMap;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory};
 
@@ -14,6 +17,10 @@ use crate::trace::End;
 
 const MAX_INSTRUCTION: usize = 15;
 const MAX_BLOCK: usize = 64;
+/// More pages of new code than most traces reach.
+const SPARE_PAGES: usize = 16;
+/// What a second-level cache holds. The first instructions to be decoded are mostly the hottest.
+const WARMED_OPS: usize = 12_000;
 
 /// The start of a block that has been dropped. No code lies there.
 const DROPPED: u64 = u64::MAX;
@@ -51,10 +58,18 @@ pub(super) struct Code {
     pub blocks: Vec<Block>,
     by_start: HashMap<u64, u32>,
     pages: HashMap<u64, Page>,
+    spare_pages: Vec<Box<[u8; PAGE]>>,
     factory: InstructionInfoFactory,
     trace: u64,
     /// The pages that the current trace ran, with repeats.
     pages_run: Vec<u64>,
+}
+
+/// Reserves room for `more` items, and writes to each page of it.
+fn reserve_mapped<T>(table: &mut Vec<T>, more: usize) {
+    table.reserve(more);
+    let pages = table.spare_capacity_mut()[..more].iter_mut().step_by(PAGE / size_of::<T>());
+    pages.for_each(|slot| *slot = MaybeUninit::zeroed());
 }
 
 impl Code {
@@ -65,25 +80,29 @@ impl Code {
             blocks: Vec::new(),
             by_start: HashMap::default(),
             pages: HashMap::default(),
+            spare_pages: Vec::new(),
             factory: InstructionInfoFactory::new(),
             trace: 0,
             pages_run: Vec::new(),
         }
     }
 
-    /// Prepares for a trace. Growing a table moves it, which must not happen during a pause.
+    /// Does beforehand what would hold up a pause: growing tables, page faults, and cache misses.
     pub fn make_room(&mut self, ops: usize) {
-        self.ops.reserve(ops);
-        self.details.reserve(ops);
-        self.blocks.reserve(ops / 2);
+        reserve_mapped(&mut self.ops, ops);
+        reserve_mapped(&mut self.details, ops);
+        reserve_mapped(&mut self.blocks, ops / 2);
         self.by_start.reserve(ops / 2);
+        self.spare_pages.resize_with(SPARE_PAGES, || Box::new([1; PAGE]));
+        self.ops.iter().take(WARMED_OPS).for_each(|op| _ = black_box(op.reads));
+        self.blocks.iter().take(WARMED_OPS / 4).for_each(|block| _ = black_box(block.start));
     }
 
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
         self.ops.len() * (size_of::<Op>() + size_of::<Detail>())
             + self.blocks.len() * size_of::<Block>() * 2
-            + self.pages.len() * PAGE
+            + (self.pages.len() + self.spare_pages.len()) * PAGE
     }
 
     pub fn begin_trace(&mut self) {
@@ -173,7 +192,7 @@ impl Code {
         Ok(match self.pages.entry(page) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let mut bytes = Box::new([0; PAGE]);
+                let mut bytes = self.spare_pages.pop().unwrap_or_else(|| Box::new([0; PAGE]));
                 read_target(tid, page * PAGE as u64, &mut *bytes)?;
                 entry.insert(Page { bytes, blocks: Vec::new() })
             }
