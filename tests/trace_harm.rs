@@ -189,6 +189,20 @@ fn a_suspended_recorder_holds_no_thread() {
 }
 
 #[test]
+fn a_recorder_that_no_shell_could_continue_is_not_suspended() {
+    let mut target = target("spins");
+    let scratch = Scratch::new();
+    let mut command = scratch.command(OPTIONS);
+    // SAFETY: `setsid` is safe to call between fork and exec.
+    unsafe { command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?)) };
+    let recorder = Tracing { running: Recorder::start(command.args(["--pid", &target.pid()])).0, scratch };
+    let before = recorder.until(&mut target, |statistics| statistics.traces > 0).traces;
+    recorder.running.signal(Signal::SIGTSTP);
+    recorder.until(&mut target, |statistics| statistics.traces > before + 500);
+    finish(target);
+}
+
+#[test]
 fn a_launched_command_keeps_its_exit_status() {
     let scratch = Scratch::new();
     let mut traces = 0;
@@ -204,6 +218,12 @@ fn a_launched_command_keeps_its_exit_status() {
 fn ignored_signals_interrupt_nothing() {
     is_left_to_samples(target("ignores_a_flood"), Refusal::IgnoredSignals);
     is_left_to_samples(target("ignores_a_flood_beside_a_sleeper"), Refusal::IgnoredSignals);
+    is_left_to_samples(target("has_children_beside_a_socket_with_a_timeout"), Refusal::IgnoredSignals);
+}
+
+#[test]
+fn a_wait_that_lets_the_blocked_signal_in_is_not_cut_short() {
+    is_left_to_samples(target("blocks_briefly_and_waits_unblocked"), Refusal::NoQuietSignal);
 }
 
 #[test]

@@ -10,6 +10,7 @@
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -103,6 +104,25 @@ static void ignores_a_flood_beside_a_sleeper(void) {
     spin(NULL);
 }
 
+static void *only_receive(void *unused) {
+    int pair[2];
+    char byte;
+    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+    setsockopt(pair[0], SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){.tv_sec = 60}, sizeof(struct timeval));
+    while (!done) EXPECT(recv(pair[0], &byte, 1, 0) < 0 && (errno == EAGAIN || done));
+    return NULL;
+}
+
+/* Each child's exit sends a signal that is ignored by default. */
+static void has_children_beside_a_socket_with_a_timeout(void) {
+    start(only_receive);
+    if (!fork_helper()) for (;;) pause();
+    for (ready(); !done; compute(3000)) {
+        if (!fork()) usleep(rand() % 3000), _exit(0);
+        while (waitpid(-1, NULL, WNOHANG) > 0) {}
+    }
+}
+
 static volatile struct { int sent, received, stop; } *tally;
 
 static void count_in_order(int signal, siginfo_t *info, void *context) {
@@ -147,6 +167,18 @@ static void waits_for_any_signal(void) {
     for (int signal = 0; signal != SIGTERM; compute(500)) {
         signal = sigtimedwait(&all, NULL, &(struct timespec){0, 500000});
         EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
+    }
+}
+
+/* The usual way to wait for events and signals without a race. */
+static void blocks_briefly_and_waits_unblocked(void) {
+    struct epoll_event event;
+    sigset_t none;
+    sigemptyset(&none);
+    ready();
+    for (int poll = epoll_create1(0); !done; sigprocmask(SIG_SETMASK, &none, NULL)) {
+        compute(2000), block_all(), compute(20);
+        EXPECT(epoll_pwait(poll, &event, 1, 1, &none) == 0 || done);
     }
 }
 
@@ -238,7 +270,8 @@ int main(int argc, char **argv) {
     static const struct { const char *name; void (*run)(void); } modes[] = {
         MODE(waits), MODE(ignores_a_flood), MODE(ignores_a_flood_beside_a_sleeper), MODE(counts_signals),
         MODE(handles_the_quiet_signals), MODE(waits_for_any_signal), MODE(worker_blocks_all), MODE(churns),
-        MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins),
+        MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins), MODE(blocks_briefly_and_waits_unblocked),
+        MODE(has_children_beside_a_socket_with_a_timeout),
     };
     arguments = argv;
     signal(SIGTERM, finish);
