@@ -97,6 +97,9 @@ pub struct Call {
 /// The call instructions that lead to a function, outermost first, back to where the binary was entered.
 pub type Context = Box<[FileOffset]>;
 
+/// Stands for the context of a sample whose stack may lack a caller.
+pub const DOUBTFUL_CONTEXT: &[FileOffset] = &[FileOffset::OUTSIDE];
+
 /// Removes every immediate repeat of a sequence of calls, shortest first, as llvm-profgen does. Recursion
 /// would otherwise make a context of each depth.
 pub fn fold_recursion<T: Copy + PartialEq>(calls: &mut Vec<T>) {

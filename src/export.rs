@@ -111,8 +111,14 @@ impl Exporter {
     }
 
     /// Builds the files that `options` ask for. A format that would be empty is left out, with advice; if
-    /// that leaves none, the error gives the cause and the remedy.
-    pub fn export(&mut self, counts: &Counts, method: Method, options: &Options) -> anyhow::Result<Export> {
+    /// that leaves none, the error gives the cause and the remedy. Traces come with the samples `beside` them.
+    pub fn export(
+        &mut self,
+        counts: &Counts,
+        method: Method,
+        beside: Option<&Counts>,
+        options: &Options,
+    ) -> anyhow::Result<Export> {
         if options.formats == [Format::Folded] {
             return Ok(Export::default());
         }
@@ -120,7 +126,10 @@ impl Exporter {
         if let Err(cause) = &self.debug_info {
             ensure!(!only_for_compilers, "{cause}");
         }
-        let (functions, code, flow, dropped) = self.executions(counts, method, options);
+        let untraced =
+            beside.map(|samples| infer::untraced(counts, samples, &self.binary.elf, &self.symbols));
+        let untraced = untraced.unwrap_or_default();
+        let (functions, code, flow, dropped) = self.executions(counts, method, &untraced, options);
         let fault = self.debug_info.as_ref().ok().and_then(DebugInfo::fault);
         if let Some(fault) = fault {
             let nothing_left = functions.is_empty() && only_for_compilers;
@@ -133,6 +142,7 @@ impl Exporter {
             sampled: &sampled,
             probes: probes.as_ref(),
             counts,
+            untraced: &untraced,
             elf: &self.binary.elf,
             method,
             options,
@@ -171,23 +181,24 @@ impl Exporter {
         &mut self,
         counts: &Counts,
         method: Method,
+        untraced: &Flow,
         options: &Options,
     ) -> (Vec<Arc<Function>>, Code, Flow, Dropped) {
         let binary = self.binary.clone();
         if method == Method::Samples {
             let estimate = if options.occurrences { infer::as_sampled } else { infer::infer };
             let flow = estimate(counts, &binary.elf, &self.symbols);
-            let ends =
-                flow.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
-            let (functions, code) =
-                self.read(flow.ranges.iter().map(|range| range.first).chain(ends).collect());
+            let (functions, code) = self.read(flow.addresses().collect());
             return (functions, code, flow, Dropped::default());
         }
         let link = |offset| binary.elf.link_address(offset);
         let ends = counts.runs.keys().flat_map(|run| [run.from, run.to]);
         let callers = counts.contexts.keys().filter(|_| options.context_sensitive).flatten().copied();
-        let (functions, code) = self.read(ends.chain(callers).filter_map(link).collect());
-        let (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
+        let (functions, code) =
+            self.read(ends.chain(callers).filter_map(link).chain(untraced.addresses()).collect());
+        let (mut flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
+        flow.ranges.extend(&untraced.ranges);
+        flow.transfers.extend(&untraced.transfers);
         (functions, code, flow, dropped)
     }
 
@@ -260,6 +271,7 @@ struct Files<'a> {
     sampled: &'a Sampled<'a>,
     probes: Option<&'a Probes>,
     counts: &'a Counts,
+    untraced: &'a Flow,
     elf: &'a Elf,
     method: Method,
     options: &'a Options,
@@ -299,7 +311,7 @@ impl Files<'_> {
             }
             self.llvm = Some(match self.probes {
                 probes if by_context => {
-                    context::build(self.sampled, self.counts, self.elf, probes, flow_sensitive)
+                    context::build(self.sampled, self.counts, self.untraced, self.elf, probes, flow_sensitive)
                 }
                 Some(probes) => Profile { flow_sensitive, ..probes::build(self.sampled, probes) },
                 None => self.by_line(Dialect::Llvm { flow_sensitive }),

@@ -2,24 +2,15 @@
 
 mod support;
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use afdo_live::address::FileOffset;
-use afdo_live::binary::Binary;
-use afdo_live::binary::decode::{Kind, decode};
-use afdo_live::binary::search::Search;
-use afdo_live::binary::symbols::Symbols;
-use afdo_live::perf::record::{Header, Record};
-use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 use support::compilers::{llvm_text, rebuild};
 use support::{CLANG, CLANG_FLAGS, PROBE_FLAGS, program, project, record_branches, run, similarity};
 use tempfile::TempDir;
 
-const FINISHED_ROUND: u8 = 68;
 const FRAME_POINTERS: &[&str] = &["-fno-omit-frame-pointer", "-mno-omit-leaf-frame-pointer"];
 
 /// Runs the program with `arguments`, and returns the profile of the binary called `name`.
@@ -60,40 +51,10 @@ fn profgen(data: &Path, binary: &Path) -> PathBuf {
     profile
 }
 
-/// Blanks the samples in the first two and last two instructions of a function. llvm-profgen drops those
-/// whole, which skews its counts, while we keep their branches.
-fn blank_prologues_and_epilogues(data: &Path, binary: &Path) {
-    let binary = Binary::open(binary).unwrap();
-    let mut unusable = HashSet::new();
-    for symbol in Symbols::read(&binary, &Search::default()).iter() {
-        let code = decode(&binary.elf, symbol.start..symbol.end()).unwrap();
-        let epilogues = code.windows(2).filter(|pair| pair[1].kind == Kind::Return).flatten();
-        unusable.extend(
-            code.iter().take(2).chain(epilogues).filter_map(|one| binary.elf.file_offset(one.address)),
-        );
-    }
-    let mut bytes = std::fs::read(data).unwrap();
-    let word = |bytes: &[u8], at: usize| u64::from_le_bytes(*bytes[at..].first_chunk().unwrap());
-    let (mut at, mut bias) = (word(&bytes, 40) as usize, None);
-    while let Some(header) = Header::parse(&bytes[at..]) {
-        if let Some(Record::Mmap { mmap, .. }) = Record::parse(header, &bytes[at..][..header.size]) {
-            bias = bias.or(Some(mmap.start - mmap.offset));
-        } else if header.kind == PERF_RECORD_SAMPLE
-            && u32::try_from(word(&bytes, at + 8) - bias.unwrap())
-                .is_ok_and(|ip| unusable.contains(&FileOffset(ip)))
-        {
-            bytes[at] = FINISHED_ROUND;
-        }
-        at += header.size;
-    }
-    std::fs::write(data, bytes).unwrap();
-}
-
 /// llvm-profgen's profile and ours, from the same branches and frame-pointer chains.
 fn both_profiles(work: &Path, name: &str, flags: &[&str], argument: PathBuf) -> [PathBuf; 2] {
     let (binary, data) = (program(name, CLANG, &[flags, FRAME_POINTERS].concat()), work.join("perf.data"));
     record_branches(&data, &["-g"], &[&binary, &argument]);
-    blank_prologues_and_epilogues(&data, &binary);
     [profgen(&data, &binary), profile(work, name, &[&"--input", &data])]
 }
 
@@ -109,7 +70,17 @@ fn probe_based_contexts_are_those_of_llvm_profgen() {
     }
 }
 
-/// By line, llvm-profgen restores no tail call, so some of its contexts are calls that do not exist.
+#[test]
+fn line_based_contexts_are_those_of_llvm_profgen_without_tail_calls_and_discriminators() {
+    let flags = ["-g", "-fno-optimize-sibling-calls", "-mllvm", "-no-discriminators"];
+    let work = TempDir::new().unwrap();
+    let [theirs, ours] = both_profiles(work.path(), "callers", &flags, "30".into());
+    let percent = similarity(&theirs, &ours);
+    println!("callers, by line: {percent}% similar");
+    assert!(percent >= 99.0, "{percent}% similar");
+}
+
+/// By line, llvm-profgen restores no tail call, and counts a call twice if it has a discriminator.
 #[test]
 fn line_based_contexts_add_up_to_those_of_llvm_profgen() {
     let work = TempDir::new().unwrap();

@@ -24,10 +24,15 @@ fn a_launched_command_is_traced_by_default_and_close_to_exact_counts() {
 
 #[test]
 fn work_in_children_that_are_too_brief_to_trace_stays_in_the_profile() {
-    let scratch = Scratch::new();
-    scratch.expect(0, "-e cpu-clock:u --format llvm-text --", &[&busy(&[]), &"a", &"a", &"brief", &"300"]);
-    let shares = scratch.shares("busy.prof.txt");
-    assert!(shares["hot_b"] > 0.4, "{shares:?}");
+    // `hot_a` runs for two seconds, and `hot_b` for 3 ms in each child.
+    for (children, method, share) in [("100", "traces", 0.05..0.3), ("700", "samples", 0.35..0.7)] {
+        let scratch = Scratch::new();
+        let mut command = scratch.command("-e cpu-clock:u --format llvm-text --");
+        run(command.arg(busy(&[])).args(["a"; 10]).args(["brief", children]));
+        assert_eq!(scratch.binary("busy")["method"], method);
+        let shares = scratch.shares("busy.prof.txt");
+        assert!(share.contains(&shares["hot_b"]), "{shares:?}");
+    }
 }
 
 #[test]

@@ -183,7 +183,7 @@ impl Open {
 
     fn export(
         &mut self,
-        Choice { series, counts, .. }: &Choice,
+        Choice { series, counts, beside, .. }: &Choice,
         options: &Options,
         search: &Search,
     ) -> anyhow::Result<Export> {
@@ -191,7 +191,7 @@ impl Open {
         let largest = counts.weights().map(|weight| weight.total()).sum::<f64>() / counts.unit();
         ensure!(largest < 2f64.powi(56), "its stored counts are out of all proportion; record it again");
         let options = Options { occurrences: suitability(&series.event) == 0, ..options.clone() };
-        self.exporter(search)?.export(counts, series.method, &options)
+        self.exporter(search)?.export(counts, series.method, *beside, &options)
     }
 
     fn exporter(&mut self, search: &Search) -> anyhow::Result<&mut Exporter> {

@@ -17,7 +17,9 @@ pub struct Choice<'a> {
     pub series: &'a Series,
     /// Their counts.
     pub counts: &'a Counts,
-    /// Whether those are enough.
+    /// For traces, the samples that were taken beside them.
+    pub beside: Option<&'a Counts>,
+    /// Whether the counts are enough.
     pub assessment: Assessment,
 }
 
@@ -35,10 +37,13 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
     let mut choices: Vec<_> = binary
         .series
         .iter()
-        .filter(|(series, counts)| {
-            is_listed(&series.event, lists) && is_representative(binary, series, counts)
+        .filter(|(series, _)| is_listed(&series.event, lists))
+        .map(|(series, counts)| {
+            let sampled = Series { method: Method::Samples, ..series.clone() };
+            let beside = binary.series.get(&sampled).filter(|_| series.method == Method::Traces);
+            Choice { series, counts, beside, assessment: verdict::assess(counts, series.method) }
         })
-        .map(|(series, counts)| Choice { series, counts, assessment: verdict::assess(counts, series.method) })
+        .filter(is_representative)
         .collect();
     choices.sort_by_key(|choice| Reverse(rank(choice)));
     let mut events = Vec::new();
@@ -51,13 +56,11 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
     choices
 }
 
-/// Whether `counts` are not traces that miss much of the time that the samples beside them show. That
+/// Whether the counts are not traces that miss much of the time that the samples beside them show. That
 /// happens when the busiest threads cannot be traced, or end too soon.
-fn is_representative(binary: &BinaryTally, series: &Series, counts: &Counts) -> bool {
-    let sampled = Series { method: Method::Samples, ..series.clone() };
-    let samples = binary.series.get(&sampled).filter(|samples| samples.samples >= verdict::LEAST_SAMPLES);
-    series.method != Method::Traces
-        || samples.is_none_or(|samples| counts.traced_time >= samples.traced_time / 3 * 2)
+fn is_representative(Choice { counts, beside, .. }: &Choice) -> bool {
+    let samples = beside.filter(|samples| samples.samples >= verdict::LEAST_SAMPLES);
+    samples.is_none_or(|samples| counts.traced_time >= samples.traced_time / 3 * 2)
 }
 
 /// A build that a profile is wanted of.
@@ -123,7 +126,7 @@ mod tests {
         let (series, counts) = (Series { event: String::new(), method: Method::Samples }, Counts::default());
         let [old, new] = [(0, Verdict::Good), (1, Verdict::Thin)].map(|(n, verdict)| {
             let assessment = Assessment { verdict, settled_percent: 0.0, advice: Vec::new() };
-            let choices = vec![Choice { series: &series, counts: &counts, assessment }];
+            let choices = vec![Choice { series: &series, counts: &counts, beside: None, assessment }];
             Candidate { id: &ids[n], binary: &tallies[n], choices }
         });
         for (holder, winner) in [(None, old.id), (Some(old.id), old.id), (Some(new.id), new.id)] {

@@ -42,4 +42,10 @@ pub struct Flow {
 impl Flow {
     /// GCC scales counts within signed 64-bit integers, and needs the headroom above this.
     pub const LARGEST_COUNT: u64 = 1 << 48;
+
+    /// An address in each function that it touches.
+    pub fn addresses(&self) -> impl Iterator<Item = LinkAddress> {
+        let ends = self.transfers.iter().flat_map(|transfer| [transfer.from, Some(transfer.to)]).flatten();
+        self.ranges.iter().map(|range| range.first).chain(ends)
+    }
 }

@@ -21,6 +21,7 @@ use crate::process::provenance::Provenance;
 /// The longest that records stay in a ring. Tracing learns of busy threads from their samples, so it needs them sooner.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL_TRACING: Duration = Duration::from_millis(20);
+const SWEEP_INTERVAL_TRACING_A_COMMAND: Duration = Duration::from_millis(5);
 
 /// How long after its timestamp a record may reach its ring, if its CPU is taken away in between.
 const SLACK: Duration = Duration::from_millis(10);
@@ -113,7 +114,11 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
 impl Recorder<'_> {
     fn run(&mut self, timeout: Option<Duration>) -> Turn {
         let started = Instant::now();
-        let interval = if self.traces.is_some() { SWEEP_INTERVAL_TRACING } else { SWEEP_INTERVAL };
+        let interval = match (&self.traces, &self.watched) {
+            (None, _) => SWEEP_INTERVAL,
+            (Some(_), Watched::Launched(_)) => SWEEP_INTERVAL_TRACING_A_COMMAND,
+            (Some(_), _) => SWEEP_INTERVAL_TRACING,
+        };
         while timeout.is_none_or(|timeout| started.elapsed() < timeout) {
             // Early sweeps come sooner, so that a short command is still there when its residency is read.
             let interval = (started.elapsed() / 4).clamp(SLACK / 2, interval);

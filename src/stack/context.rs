@@ -11,7 +11,7 @@ use crate::address::{Branch, FileOffset, RuntimeAddress};
 use crate::binary::Place;
 use crate::binary::decode::Kind;
 use crate::binary::identity::BinaryId;
-use crate::counts::{Context, Run, Weight, fold_recursion};
+use crate::counts::{Context, DOUBTFUL_CONTEXT, Run, Weight, fold_recursion};
 
 /// The innermost calls that are looked at, and those kept once recursion is folded. Nothing is inlined deeper.
 const CALLS_READ: usize = 256;
@@ -59,6 +59,17 @@ impl Step {
     }
 }
 
+/// Whether a stack lacks the caller of its innermost function.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Doubt {
+    /// It was unwound.
+    None,
+    /// It is a chain of frame pointers, which a leaf need not keep.
+    Possible,
+    /// It is such a chain from a prologue or an epilogue. That binary's runs get [`DOUBTFUL_CONTEXT`].
+    Likely,
+}
+
 /// The runs of one binary under one event and context.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContextRuns {
@@ -84,14 +95,13 @@ pub struct Contexts {
 
 impl Contexts {
     /// Counts one sample, whose `frames` are innermost first and whose `steps` are newest first.
-    /// `may_skip` tells that a caller can be missing, as from a frame-pointer chain taken in a prologue.
     pub fn add(
         &mut self,
         event: usize,
         weight: Weight,
         frames: &[(PlaceId, Mark)],
         steps: &[Step],
-        may_skip: bool,
+        doubt: Doubt,
     ) {
         let (Some(newest), Some(((leaf, _), callers))) = (steps.first(), frames.split_first()) else {
             return;
@@ -109,6 +119,11 @@ impl Contexts {
                     if code.module == step.to.module { code.offset } else { FileOffset::OUTSIDE }
                 };
                 let run = Run { from: inside(step.from), to: step.to.offset, end: inside(end) };
+                let context = if doubt == Doubt::Likely && step.to.module == leaf.module {
+                    self.enter(EMPTY, Code { offset: DOUBTFUL_CONTEXT[0], ..step.to })
+                } else {
+                    context
+                };
                 *self.runs.entry(((event as u32, context, step.to.module), run)).or_default() += weight;
             }
             end = step.from;
@@ -132,7 +147,7 @@ impl Contexts {
                 {
                     outer
                 }
-                (Effect::Call(_), _) if may_skip => context,
+                (Effect::Call(_), _) if doubt != Doubt::None => context,
                 // An exception or a longjmp has unwound frames that no branch shows.
                 (Effect::Call(_), _) => EMPTY,
             };

@@ -16,7 +16,7 @@ use foldhash::HashMap;
 
 use self::binaries::{Binaries, PlaceId};
 pub use self::context::ContextRuns;
-use self::context::{Contexts, Step};
+use self::context::{Contexts, Doubt, Step};
 use self::join::{Joiner, Key, Moment};
 use self::tree::{CallTree, Mark, Position};
 pub use self::unwind::StackCopy;
@@ -201,7 +201,16 @@ impl Stacks {
             let place = locate(RuntimeAddress(address.0.wrapping_sub((depth > 0).into())));
             self.frames.push((self.binaries.code(place), Mark::Seen));
         }
-        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, is_ready);
+        let (leaf, _) = self.frames[0];
+        let doubt = if !is_ready || self.steps.is_empty() {
+            Doubt::None
+        } else if self.binaries.tables(leaf).is_some_and(|tables| tables.is_prologue_or_epilogue(leaf.offset))
+        {
+            Doubt::Likely
+        } else {
+            Doubt::Possible
+        };
+        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, doubt);
         if in_tree {
             self.count(credit, Callers { end: Position::ROOT, frames: 0, complete: is_ready });
         }
@@ -283,7 +292,7 @@ impl Stacks {
 
     /// Counts the sample in hand, of whose frames the first `seen` were unwound and the rest joined.
     fn finish(&mut self, credit: Credit, seen: usize) -> Option<Callers> {
-        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, false);
+        self.contexts.add(credit.event, credit.weight, &self.frames, &self.steps, Doubt::None);
         if !credit.in_tree {
             return None;
         }

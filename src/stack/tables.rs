@@ -108,6 +108,18 @@ impl Tables {
         remember(&mut self.instructions, offset, answer)
     }
 
+    /// Whether `offset` is one of the first two instructions of a function, or of the last two up to a return.
+    /// The frame pointer is then the caller's, or may be. The rule is llvm-profgen's.
+    pub fn is_prologue_or_epilogue(&mut self, offset: FileOffset) -> bool {
+        let start = self.rules(offset, self.machine).and_then(|rules| rules.function);
+        let mut after = |offset: FileOffset| {
+            self.instruction(offset).map(|(_, length)| FileOffset(offset.0.saturating_add(length.into())))
+        };
+        let (second, next) = (start.and_then(&mut after), after(offset));
+        let returns = |offset| matches!(self.instruction(offset), Some((Kind::Return, _)));
+        [start, second].contains(&Some(offset)) || [offset].into_iter().chain(next).any(returns)
+    }
+
     /// Whether `offset` lies in the function `main`.
     pub fn is_main(&mut self, offset: FileOffset) -> bool {
         let find = || {

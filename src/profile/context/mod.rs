@@ -25,13 +25,14 @@ use crate::address::{FileOffset, LinkAddress};
 use crate::binary::dwarf::{self, Declaration, Position};
 use crate::binary::elf::Elf;
 use crate::binary::probes::Probes;
-use crate::counts::{Counts, Run, Weight, fold_recursion};
+use crate::counts::{Counts, DOUBTFUL_CONTEXT, Run, Weight, fold_recursion};
 
 /// The profile of `counts.contexts`, by probe if there are `probes` and else by line.
-/// `sampled` must include the functions that the contexts pass through.
+/// `sampled` must include the functions that the contexts pass through. `untraced` has no contexts.
 pub fn build(
     sampled: &Sampled,
     counts: &Counts,
+    untraced: &Flow,
     elf: &Elf,
     probes: Option<&Probes>,
     flow_sensitive: bool,
@@ -53,16 +54,15 @@ pub fn build(
     let mut contexts: Vec<_> = counts.contexts.iter().map(|(context, runs)| (&**context, runs)).collect();
     contexts.sort_unstable_by_key(|&(context, _)| context);
     let rest = without_context(counts, &contexts);
+    contexts.retain(|&(context, _)| context != DOUBTFUL_CONTEXT);
     for (context, runs) in contexts.into_iter().chain([(&[][..], &rest)]) {
         let call = |&site| Some(sampled.code.instruction_holding(elf.link_address(site)?)?.address);
         let mut calls: Vec<_> = context.iter().rev().map_while(call).collect();
         calls.reverse();
         let (flow, _) = branches::flow(runs, counts.unit(), |offset| elf.link_address(offset), sampled.code);
-        match probes {
-            Some(probes) => builder.count_probes(probes, &calls, &flow),
-            None => builder.count_lines(&calls, &flow),
-        }
+        builder.count(&calls, &flow);
     }
+    builder.count(&[], untraced);
     if probes.is_none() {
         builder.finish_lines();
     }
@@ -102,6 +102,13 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
+    fn count(&mut self, calls: &[LinkAddress], flow: &Flow) {
+        match self.probes {
+            Some(probes) => self.count_probes(probes, calls, flow),
+            None => self.count_lines(calls, flow),
+        }
+    }
+
     fn count_probes(&mut self, probes: &Probes, calls: &[LinkAddress], flow: &Flow) {
         let mut blocks = BTreeMap::<_, (LinkAddress, BTreeMap<_, u64>)>::new();
         for range in &flow.ranges {

@@ -9,11 +9,13 @@ mod clues;
 mod function;
 mod graph;
 mod network;
+mod untraced;
 
 use rayon::prelude::*;
 
 use self::calls::Stacks;
 use self::function::{Function, LEAST_ESTIMATE};
+pub use self::untraced::untraced;
 use super::flow::{Flow, Range, Transfer};
 use crate::address::LinkAddress;
 use crate::binary::decode::decode;
