@@ -120,7 +120,7 @@ impl Contexts {
                 };
                 let run = Run { from: inside(step.from), to: step.to.offset, end: inside(end) };
                 let context = if doubt == Doubt::Likely && step.to.module == leaf.module {
-                    self.enter(EMPTY, Code { offset: DOUBTFUL_CONTEXT[0], ..step.to })
+                    self.enter(EMPTY, PlaceId { offset: DOUBTFUL_CONTEXT[0], ..step.to })
                 } else {
                     context
                 };
