@@ -76,6 +76,9 @@ pub struct DoctorArgs {
     /// Also look here for its debug file. Repeatable
     #[arg(long, value_name = "DIR")]
     pub debug_dir: Vec<PathBuf>,
+    /// Ask the servers in DEBUGINFOD_URLS for it, if it is not on this machine
+    #[arg(long)]
+    pub debuginfod: bool,
 }
 
 /// The folder to explain, and how.

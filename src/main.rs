@@ -39,7 +39,7 @@ fn merge(args: MergeArgs) -> anyhow::Result<u8> {
 }
 
 fn doctor(args: DoctorArgs) -> anyhow::Result<u8> {
-    let search = Search { debug_dirs: args.debug_dir, debuginfod: false };
+    let search = Search { debug_dirs: args.debug_dir, debuginfod: args.debuginfod };
     let (findings, can_profile) = doctor::examine(args.binary.as_deref(), &search);
     print(findings.as_bytes()).map(|_| if can_profile { 0 } else { 1 })
 }
