@@ -160,7 +160,7 @@ impl Exporter {
         }
         let mut advice = files.advice;
         if written.iter().any(|(format, _)| format.is_for_compilers()) {
-            advice.extend(advice::on_build(&sampled));
+            advice.extend(advice::on_build(&sampled, probes.is_some()));
         }
         advice.extend(fault.map(|fault| fault.message.clone()));
         match failure {

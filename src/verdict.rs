@@ -63,6 +63,7 @@ pub struct Assessment {
 pub fn assess(counts: &Counts, method: Method) -> Assessment {
     let (samples, noun) = (counts.samples, if method == Method::Traces { "traces" } else { "samples" });
     if samples < LEAST_SAMPLES {
+        let noun = if samples == 1 { noun.trim_end_matches('s') } else { noun };
         let advice = format!(
             "only {samples} {noun}, where {LEAST_SAMPLES} are needed; record for longer, while it is busy"
         );

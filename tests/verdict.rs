@@ -1,10 +1,15 @@
 //! Verdicts against counts whose truth is known. `scripts/calibrate-verdict` does the same with real programs.
 
+mod support;
+
+use std::process::Command;
+
 use afdo_live::address::FileOffset;
 use afdo_live::counts::{Counts, Method, Run, Weight};
 use afdo_live::verdict::{Verdict, assess};
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
+use support::{CLANG, PROBE_FLAGS, run};
 
 /// The shares of `blocks` blocks, which fall with rank as a program's do.
 fn shares(blocks: u32) -> Vec<f64> {
@@ -83,6 +88,18 @@ fn branches_are_judged_by_their_ranges_not_by_where_samples_fell() {
     counts.runs.insert(Run { to: FileOffset(640), end: FileOffset(720), ..run }, Weight([3e7, 0.0]));
     let assessment = assess(&counts, Method::Traces);
     assert!(assessment.verdict == Verdict::Thin && !assessment.advice[0].contains("--trace"));
+}
+
+#[test]
+fn a_build_with_probes_is_not_advised_to_add_discriminators() {
+    let work = tempfile::tempdir().unwrap();
+    let source = "int main(void) { for (volatile int i = 0; i < 1000000000; i++) {} }";
+    std::fs::write(work.path().join("spin.c"), source).unwrap();
+    run(Command::new(CLANG).args(PROBE_FLAGS).args(["-O2", "spin.c", "-o", "spin"]).current_dir(&work));
+    let said = run(Command::new(env!("CARGO_BIN_EXE_afdo-live"))
+        .args(["--no-trace", "--", "./spin"])
+        .current_dir(&work));
+    assert!(said.contains("spin.prof") && !said.contains("discriminators"), "{said}");
 }
 
 proptest! {

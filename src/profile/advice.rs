@@ -15,8 +15,8 @@ pub fn on_recording(dropped: &Dropped) -> Option<String> {
     (dropped.share() > NOTABLE).then(|| format!("{percent:.0}% of the branch records do not fit the code and are left out; record all taken branches (-b or -j any), and check that this is the build that ran"))
 }
 
-/// Advice on the flags of the profiled build.
-pub fn on_build(sampled: &Sampled) -> Vec<String> {
+/// Advice on the flags of the profiled build. A profile that is `by_probe` needs no discriminators.
+pub fn on_build(sampled: &Sampled, by_probe: bool) -> Vec<String> {
     let functions: Vec<_> = sampled.weighed().collect();
     let described: f64 = functions.iter().map(|(_, weight)| *weight as f64).sum();
     let all: f64 = sampled
@@ -45,7 +45,7 @@ pub fn on_build(sampled: &Sampled) -> Vec<String> {
     }
     if notable(&|function| function.producer == Producer::Clang && function.declaration().line == 0) {
         advice.push("functions have no declaration line, as with -gline-tables-only alone, so the compiler cannot place their counts; add -fdebug-info-for-profiling".into());
-    } else if lacks_discriminators(Producer::Clang) {
+    } else if !by_probe && lacks_discriminators(Producer::Clang) {
         advice.push("it has no discriminators, so the blocks of one line share a count; add -fdebug-info-for-profiling".into());
     }
     if lacks_discriminators(Producer::Rustc) {
