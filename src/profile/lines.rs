@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use super::dialect::{Dialect, Site};
+use super::fallback;
 use super::flow::Transfer;
 use super::model::{self, Body, Context, Line, Location, Name, Profile};
 use super::names::Names;
@@ -133,7 +134,8 @@ impl<'a> Builder<'a> {
     fn new(sampled: &'a Sampled, function: &'a Function, dialect: Dialect, names: &'a Names) -> Self {
         let (mut nodes, mut node_of, mut depths) = (vec![Node::default()], vec![0], vec![0]);
         let mut known = HashMap::default();
-        for scope in &function.scopes[1..] {
+        let mut fallbacks = fallback::records(function, dialect, names);
+        for (index, scope) in function.scopes.iter().enumerate().skip(1) {
             let parent = scope.parent.unwrap_or(0) as usize;
             let (caller, outer) = (node_of[parent], &function.scopes[parent]);
             if is_inlined_part(function, outer, scope) || depths[caller] == DEEPEST {
@@ -143,11 +145,7 @@ impl<'a> Builder<'a> {
             let Site { location, copy, .. } = dialect.site(&outer.declaration, scope.call);
             let call = (caller, location, names.of(&scope.declaration));
             node_of.push(*known.entry((call.clone(), copy)).or_insert_with(|| {
-                nodes.push(Node {
-                    call: Some(call),
-                    fallback: names.fallback(function, &scope.declaration),
-                    ..Node::default()
-                });
+                nodes.push(Node { call: Some(call), fallback: fallbacks.remove(&index), ..Node::default() });
                 depths.push(depths[caller] + 1);
                 nodes.len() - 1
             }));

@@ -6,6 +6,7 @@ pub mod code;
 pub mod context;
 pub mod coverage;
 pub mod dialect;
+mod fallback;
 pub mod flow;
 pub mod hottest;
 pub mod infer;

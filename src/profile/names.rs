@@ -100,22 +100,25 @@ impl Names {
         }
     }
 
-    /// Up to release 15, GCC repeats an inlining only within a unit and by the callee's symbol, and loses the
-    /// counts of one that it does not repeat. If `inlined` may meet that fate in `function`, this is the name
-    /// of the top-level record that must hold its counts as well.
-    pub fn fallback(&self, function: &Function, inlined: &Declaration) -> Option<Name> {
-        if !matches!(self.dialect, Dialect::Gcc(..=15)) {
-            return None;
-        }
-        if let Some(symbol) = inlined.linkage_name.as_ref().and_then(|name| self.structors.get(name)) {
-            return Some(before_dot(symbol).into());
-        }
+    /// Whether GCC up to release 15 can repeat the inlining of `inlined` into `function`. It does so only within
+    /// a unit, and by the callee's symbol.
+    pub fn is_repeatable(&self, function: &Function, inlined: &Declaration) -> bool {
         let is_unit = |file: &str| [".c", ".cc", ".cpp", ".cxx"].iter().any(|end| file.ends_with(end));
         let elsewhere =
             inlined.file != function.declaration().file && inlined.file.as_deref().is_some_and(is_unit);
-        let unmangled = function.language == Language::Cpp && inlined.linkage_name.is_none();
-        let name = (elsewhere || unmangled).then(|| self.of(inlined))?;
-        (!self.ambiguous.contains(&name)).then_some(name)
+        let has_symbol = match &inlined.linkage_name {
+            Some(name) => !self.structors.contains_key(name),
+            None => function.language != Language::Cpp,
+        };
+        has_symbol && !elsewhere
+    }
+
+    /// The name under which GCC up to release 15 looks for the out-of-line copy of `inlined`, if it is unique.
+    pub fn out_of_line(&self, inlined: &Declaration) -> Option<Name> {
+        match inlined.linkage_name.as_ref().and_then(|name| self.structors.get(name)) {
+            Some(symbol) => Some(before_dot(symbol).into()),
+            None => Some(self.of(inlined)).filter(|name| !self.ambiguous.contains(name)),
+        }
     }
 
     /// The source file behind each name that needs one.
