@@ -132,7 +132,13 @@ fn publish_settings(output: &OutputArgs) -> anyhow::Result<publish::Settings> {
                 path.display()
             )
         };
-        Binary::open(path).map(Arc::new).with_context(context)
+        let binary = Binary::open(path).with_context(context)?;
+        anyhow::ensure!(
+            !binary.is_debug_file(),
+            "{}: it is a debug file, which has no code. Give its folder with --debug-dir",
+            context()
+        );
+        Ok(Arc::new(binary))
     };
     if let Some(missing) = output.debug_dir.iter().find(|directory| !directory.is_dir()) {
         log::warn!("--debug-dir {} is not a folder", missing.display());

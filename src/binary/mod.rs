@@ -20,6 +20,7 @@ use std::sync::Arc;
 use self::elf::Elf;
 use self::identity::BinaryId;
 use self::root::Root;
+use self::sections::Sections;
 use crate::address::FileOffset;
 
 /// A binary whose file has been found and matched to the recording.
@@ -29,6 +30,8 @@ pub struct Binary {
     pub id: BinaryId,
     /// Where the file was found, within `root`. Debug links are relative to it.
     pub path: PathBuf,
+    /// Where it ran from, if that place has lost it. The files that belong to it may still be there.
+    pub former_path: Option<PathBuf>,
     /// The file system in which it was found: ours, or a container's.
     pub root: Root,
     /// The open file, which outlives a rename, a deletion and its process.
@@ -49,7 +52,18 @@ impl Binary {
             Some(build_id) => BinaryId::Build(build_id.clone()),
             None => BinaryId::Code(elf.code_digest()?),
         };
-        Ok(Self { id, path, root, elf })
+        Ok(Self { id, path, former_path: None, root, elf })
+    }
+
+    /// Whether it only describes code, as what `objcopy --only-keep-debug` writes does.
+    pub fn is_debug_file(&self) -> bool {
+        Sections::of(&self.elf)
+            .is_ok_and(|all| !all.has(".text") && (all.has(".debug_info") || all.has(".symtab")))
+    }
+
+    /// The paths after which its other files are named.
+    fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        std::iter::once(&self.path).chain(&self.former_path)
     }
 }
 

@@ -34,11 +34,12 @@ pub struct Search {
 impl Search {
     /// A file with the code of build `id`, which is no longer at `recorded_path`.
     pub fn find_binary(&self, id: &BinaryId, recorded_path: &Path) -> Option<Binary> {
-        let wanted = |found: &Binary| found.id.matches(id) && holds(found, ".text");
+        let wanted = |found: &Binary| found.id.matches(id) && !found.is_debug_file();
         let by_id = id.build_id().into_iter().flat_map(|id| self.by_build_id(id));
         let paths = by_id.chain(self.by_name(recorded_path)).chain(self.by_listing());
         let local = paths.filter_map(open_own).find(wanted);
-        local.or_else(|| self.download("executable", id.build_id()?).ok().filter(wanted))
+        let found = local.or_else(|| self.download("executable", id.build_id()?).ok().filter(wanted))?;
+        Some(Binary { former_path: Some(recorded_path.into()), ..found })
     }
 
     /// Another file of the same build that holds `section`. The error tells how to get one.
@@ -49,15 +50,17 @@ impl Search {
             holds(found, section) && (found.id.matches(&binary.id) || link.as_ref().is_some_and(linked))
         };
         let id = binary.id.build_id();
-        let linked = link.iter().map(|link| binary.path.with_file_name(&link.name));
-        let names: Vec<_> = linked.chain([with_suffix(&binary.path, ".debug")]).collect();
+        let names = binary.paths().flat_map(|path| {
+            link.iter().map(|link| path.with_file_name(&link.name)).chain([with_suffix(path, ".debug")])
+        });
+        let names: Vec<_> = names.collect();
         let beside = names.iter().flat_map(|path| {
             let hidden = path.with_file_name(".debug").join(path.file_name().unwrap_or_default());
             [path.clone(), hidden, below(Path::new(SYSTEM), path)]
         });
         let installed = id.map(|id| with_suffix(&id_path(Path::new(SYSTEM), id), ".debug"));
         let in_root = installed.into_iter().chain(beside).filter_map(|path| open(&binary.root, path));
-        let by_name = names.iter().chain([&binary.path]).flat_map(|path| self.by_name(path));
+        let by_name = names.iter().chain(binary.paths()).flat_map(|path| self.by_name(path));
         let by_id = id.into_iter().flat_map(|id| self.by_build_id(id));
         let ours = by_id.chain(by_name).filter_map(open_own);
         if let Some(found) = ours.chain(in_root).chain(self.by_listing().filter_map(open_own)).find(wanted) {
@@ -85,7 +88,8 @@ impl Search {
         let real = matches!(holder.root, Root::Own).then(|| holder.path.canonicalize().ok()).flatten();
         let path = real.as_ref().unwrap_or(&holder.path).with_file_name("").join(name);
         let elsewhere = self.by_build_id(id).chain(self.by_name(name.strip_prefix(SYSTEM).unwrap_or(name)));
-        let mut found = open(&holder.root, path).into_iter().chain(elsewhere.filter_map(open_own));
+        let elsewhere = elsewhere.chain(self.by_listing()).filter_map(open_own);
+        let mut found = open(&holder.root, path).into_iter().chain(elsewhere);
         found.find(&wanted).or_else(|| self.download("debuginfo", id).ok().filter(&wanted))
     }
 
@@ -95,8 +99,9 @@ impl Search {
         binary: &'a Binary,
         debug_file: &'a Binary,
     ) -> impl Iterator<Item = Binary> {
-        [binary, debug_file].into_iter().flat_map(|file| {
-            let path = with_suffix(&file.path, ".dwp");
+        let files = [binary, debug_file].into_iter();
+        files.flat_map(|file| file.paths().map(move |path| (file, path))).flat_map(|(file, path)| {
+            let path = with_suffix(path, ".dwp");
             let elsewhere = self.by_name(&path).filter_map(open_own);
             open(&file.root, path).into_iter().chain(elsewhere)
         })
@@ -109,10 +114,12 @@ impl Search {
         directory: &Path,
         name: &Path,
     ) -> impl Iterator<Item = Binary> {
-        let (built, home) = (directory.join(name), binary.path.with_file_name(""));
+        let built = directory.join(name);
         let elsewhere = self.by_name(name).chain(self.by_name(&built)).filter_map(open_own);
-        let moved = [home.join(&built), below(&home, name), home.join(name.file_name().unwrap_or_default())];
-        moved.into_iter().filter_map(|path| open(&binary.root, path)).chain(elsewhere)
+        let moved = binary.paths().map(|path| path.with_file_name("")).flat_map(move |home| {
+            [home.join(&built), below(&home, name), home.join(name.file_name().unwrap_or_default())]
+        });
+        moved.filter_map(|path| open(&binary.root, path)).chain(elsewhere)
     }
 
     /// The user's directories, each also taken as an unpacked package, and the system's.

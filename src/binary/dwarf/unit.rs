@@ -215,6 +215,9 @@ impl<'a> Unit<'a> {
         value: AttributeValue<impl Reader<Offset = usize>>,
     ) -> anyhow::Result<(&'a DwarfFile, u64)> {
         Ok(match value {
+            AttributeValue::DebugInfoRef(gimli::DebugInfoOffset(0)) if self.skeleton.is_some() => bail!(
+                "its functions have no origin, as when GCC gets both -flto and -gsplit-dwarf; build without -gsplit-dwarf"
+            ),
             AttributeValue::UnitRef(offset) => (self.file, self.extent.start.saturating_add(offset.0 as u64)),
             AttributeValue::DebugInfoRef(offset) => (self.file, offset.0 as u64),
             AttributeValue::DebugInfoRefSup(offset) => (self.supplement()?, offset.0 as u64),
