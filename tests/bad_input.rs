@@ -6,9 +6,9 @@ use std::process::Command;
 
 use afdo_live::address::RuntimeAddress;
 use afdo_live::perf::encode::Encoder;
-use support::recorder::{Scratch, busy};
+use support::recorder::{Scratch, busy, ends_with};
 use support::stream::{Loaded, add_samples, task, timer_stream};
-use support::{output, run};
+use support::{program, run};
 
 fn stream_of(loaded: &Loaded, samples: u64) -> Encoder {
     let mut stream = timer_stream();
@@ -62,6 +62,17 @@ fn too_few_samples_ask_for_a_longer_recording() {
 }
 
 #[test]
+fn a_run_of_a_few_milliseconds_asks_for_a_longer_one() {
+    let used = Used::new();
+    used.scratch.copy(&program("clones", "gcc", &["-g"]), "app");
+    for trace in ["--trace", "--no-trace"] {
+        let said = used.scratch.expect(1, &format!("{trace} -- ./app 20"), &[]);
+        assert!(said.contains("no profile was written") && said.contains("for longer"), "{said}");
+        assert_eq!(std::fs::read(used.scratch.out("app.afdo")).unwrap(), used.good);
+    }
+}
+
+#[test]
 fn another_build_is_refused_at_the_recorded_path_and_as_an_option() {
     let used = Used::new();
     let data = stream_of(&used.app, 900).0;
@@ -81,9 +92,7 @@ fn another_build_is_refused_at_the_recorded_path_and_as_an_option() {
 fn a_rebuilt_file_is_refused_even_where_the_recording_has_no_build_ids() {
     let scratch = Scratch::new();
     scratch.copy(&busy(&[]), "app");
-    run(Command::new("sh")
-        .current_dir(&scratch.0)
-        .args(["-c", "perf record -q -e cpu-clock:u -o - ./app a >data"]));
+    scratch.shell("perf record -q -e cpu-clock:u -o - ./app a >data");
     scratch.expect(0, "--input data", &[]);
     scratch.copy(&busy(&["-O1"]), "app");
     assert!(scratch.expect(1, "--input data", &[]).contains("replaced since it ran"));
@@ -139,17 +148,8 @@ fn a_cut_or_damaged_stream_keeps_everything_before() {
 fn a_disk_with_no_room_leaves_the_earlier_files_whole() {
     let used = Used::new();
     used.scratch.write("data", &stream_of(&used.app, 900).0);
-    let script = "ulimit -f 0; exec \"$0\" -o out --input data";
-    let done = output(Command::new("bash").current_dir(&used.scratch.0).args([
-        "-c",
-        script,
-        env!("CARGO_BIN_EXE_afdo-live"),
-    ]));
-    assert!(
-        done.status.code() == Some(1)
-            && String::from_utf8_lossy(&done.stderr).contains("cannot write to out"),
-        "{done:?}"
-    );
+    let said = ends_with(1, &mut used.scratch.script(r#"ulimit -f 0; exec "$0" -o out --input data"#));
+    assert!(said.contains("cannot write to out"), "{said}");
     assert_eq!(std::fs::read(used.scratch.out("app.afdo")).unwrap(), used.good);
 }
 
@@ -170,7 +170,7 @@ fn a_wrong_call_has_status_2() {
 
 #[test]
 fn a_binary_replaced_while_perf_records_does_not_get_the_old_builds_samples() {
-    let afdo = env!("CARGO_BIN_EXE_afdo-live");
+    let afdo = r#""$0""#;
     let record = "perf record -q -N -e cpu-clock:u";
     let renamed = format!("{record} -o data -- sh -c './app a; mv new app' && {afdo} -o out --input data");
     let overwritten = format!(
@@ -181,10 +181,7 @@ fn a_binary_replaced_while_perf_records_does_not_get_the_old_builds_samples() {
         let scratch = Scratch::new();
         scratch.copy(&busy(&[]), "app");
         scratch.copy(&busy(&["-O1"]), "new");
-        let said = String::from_utf8(
-            output(Command::new("sh").current_dir(&scratch.0).args(["-c", &script])).stderr,
-        )
-        .unwrap();
+        let said = ends_with(1, &mut scratch.script(&script));
         assert!(
             said.contains("replaced since it ran") && !scratch.out("app.afdo").exists(),
             "{script}: {said}"

@@ -6,24 +6,33 @@ mod support;
 
 use std::process::Command;
 
-use support::compilers::Applied;
+use support::compilers::{Applied, gcc_records};
 use support::recorded::{Build, Recorded};
-use support::{CLANG, CLANG_FLAGS, run};
+use support::{CLANG, CLANG_FLAGS, CLANGXX, run};
 
-const CLANG_CPP: &str = "clang++-22";
+const CPP: [&str; 2] = ["areas", "words"];
+const MUSL: &[&str] = &["-static", "-B/usr/lib/x86_64-linux-musl", "-L/usr/lib/x86_64-linux-musl"];
 
 fn clang(name: &'static str, flags: &[&str]) -> Build {
-    Build::new(name, if name == "areas" { CLANG_CPP } else { CLANG }, &[CLANG_FLAGS, flags].concat())
+    Build::new(name, if CPP.contains(&name) { CLANGXX } else { CLANG }, &[CLANG_FLAGS, flags].concat())
 }
 
 fn gcc(name: &'static str, flags: &[&str]) -> Build {
-    Build::new(name, if name == "areas" { "g++" } else { "gcc" }, &[&["-g"], flags].concat())
+    Build::new(name, if CPP.contains(&name) { "g++" } else { "gcc" }, &[&["-g"], flags].concat())
+}
+
+fn rustc(flags: &[&str]) -> Build {
+    Build::new("traits", "rustc", &[support::RUSTC_FLAGS, flags].concat())
 }
 
 /// Converts `recorded` with no option, so the format must follow the compiler, and rebuilds.
 fn apply(build: &Build, recorded: &Recorded) -> Applied {
     let is_llvm = build.compiler.contains("clang") || build.compiler == "rustc";
-    let applied = build.rebuild(&recorded.convert(&[], if is_llvm { "prof" } else { "afdo" }));
+    let mut applied = build.rebuild(&recorded.convert(&[], if is_llvm { "prof" } else { "afdo" }));
+    if !is_llvm && build.release() < 16 {
+        // Their file has some counts twice, for GCC to take either. That of release 16 has each once.
+        applied = applied.of(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo")));
+    }
     println!("{:.1}% applied; missed: {:?}", applied.percent, applied.missed);
     applied.assert_at_least(95.0);
     applied
@@ -55,13 +64,21 @@ round_trips! {
     clang_applies_counts_after_code_folding: clang("clones", &["-ffunction-sections", "-fuse-ld=lld", "-Wl,--icf=all"]);
     clang_applies_counts_to_a_static_program: clang("clones", &["-static"]);
     clang_applies_counts_with_line_tables_only: clang("areas", &["-gline-tables-only"]);
+    clang_applies_counts_to_the_standard_library: clang("words", &[]);
+    clang_applies_counts_to_cpp_after_lto_and_code_folding: clang("words", &["-flto", "-fuse-ld=lld", "-Wl,--icf=all"]);
+    clang_applies_counts_to_cpp_after_thin_lto: clang("areas", &["-flto=thin", "-fuse-ld=lld"]);
+    clang_applies_counts_to_a_musl_program: clang("clones", MUSL);
+    clang_applies_counts_to_outlined_code: clang("mistaken", &["-mllvm", "-hot-cold-split"]);
+    gcc_applies_counts_to_the_standard_library: gcc("words", &[]);
+    gcc_applies_counts_to_cpp_after_lto: gcc("areas", &["-flto"]);
     gcc_applies_counts_to_cpp: gcc("areas", &[]);
     gcc_applies_counts_to_cpp_at_o3: gcc("areas", &["-O3"]);
     gcc_applies_counts_after_lto: gcc("twins", &["-flto"]);
     gcc_applies_counts_to_a_static_program: gcc("clones", &["-static"]);
     gold_folds_code_and_the_counts_are_applied: gcc("clones", &["-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all"]);
     musl_programs_get_their_counts: Build::new("clones", "musl-gcc", &["-g", "-static"]);
-    rustc_applies_counts: Build::new("traits", "rustc", support::RUSTC_FLAGS);
+    rustc_applies_counts: rustc(&[]);
+    rustc_applies_counts_after_lto: rustc(&["-Clto=fat"]);
 }
 
 #[test]
@@ -74,6 +91,12 @@ fn clang_applies_counts_from_a_build_that_used_a_profile() {
 fn gcc_applies_counts_from_a_build_that_used_a_profile() {
     second_round_trip(&gcc("clones", &[]));
     second_round_trip(&gcc("areas", &[]));
+}
+
+#[test]
+fn rustc_applies_counts_from_a_build_that_used_a_profile() {
+    // With several units, promoted calls get their counts while those are linked, where rustc prints no remarks.
+    second_round_trip(&rustc(&["-Ccodegen-units=1"]));
 }
 
 #[test]
@@ -139,8 +162,6 @@ fn flags_that_would_waste_the_profile_are_named() {
 #[test]
 fn a_program_without_debug_information_gives_an_error_and_no_file() {
     let recorded = Build::new("clones", CLANG, &[]).record();
-    let done = support::output(&mut recorded.command(&[]));
-    let message = String::from_utf8_lossy(&done.stderr);
-    assert!(done.status.code() == Some(1) && message.contains("-g"), "{message}");
+    assert!(support::recorder::ends_with(1, &mut recorded.command(&[])).contains("-g"));
     assert!(!recorded.path("out/app.prof").exists());
 }

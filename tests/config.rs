@@ -11,6 +11,7 @@ use afdo_live::cli::Cli;
 use clap::CommandFactory;
 use nix::sys::signal::Signal::{SIGTERM, SIGUSR1};
 use support::cgroup::daemon;
+use support::deploys::{Builds, life, recording};
 use support::recorder::{Recorder, Scratch};
 use support::{Running, project, wait_for};
 
@@ -133,4 +134,15 @@ fn targets_are_recorded_side_by_side_and_one_that_fails_leaves_the_others() {
     assert!(said.contains("error: lost: cannot use --binary missing"), "{said}");
     assert_eq!(scratch.hot("one/daemon.prof.txt"), ["serve_release_1"]);
     assert_eq!(scratch.hot("two/daemon.prof.txt"), ["serve_release_2"]);
+}
+
+#[test]
+fn a_target_whose_folder_cannot_be_made_does_not_stop_those_before_or_after_it() {
+    let scratch = Scratch::new();
+    let app = Builds::new().install(&scratch.path("app"), 1);
+    recording(&scratch, "data", &[life(&app, 1, "hot_a", 300)]);
+    scratch.write("targets.toml", b"input = 'data'\n[target.a]\n[target.b]\n[target.c]");
+    scratch.shell("mkdir out; touch out/b");
+    assert!(scratch.expect(1, "--config targets.toml", &[]).contains("error: b: "));
+    assert!(scratch.out("a/app.afdo").exists() && scratch.out("c/app.afdo").exists());
 }

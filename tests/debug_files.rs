@@ -4,8 +4,6 @@
 mod support;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -16,21 +14,30 @@ use afdo_live::binary::dwarf::DebugInfo;
 use afdo_live::binary::root::Root;
 use afdo_live::binary::search::Search;
 use afdo_live::binary::symbols::Symbols;
-use support::{run, shapes};
-use tempfile::{TempDir, tempdir};
-
-const CLANGXX: &str = "clang++-22";
+use support::recorded::{Build, Recorded};
+use support::recorder::{Scratch, is_root};
+use support::{CLANGXX, Running, output, run, shapes, wait_for};
 
 /// A fixed build id, so that builds which differ only in their debug information are the same binary.
 const ID: &str = "ab0102030405060708090a0b0c0d0e0f10111213";
 const TREE_PATH: &str = ".build-id/ab/0102030405060708090a0b0c0d0e0f10111213";
 
 /// A directory with a home of its own, and the program in `bin`.
-struct Site(TempDir);
+struct Site(Scratch);
+
+impl std::ops::Deref for Site {
+    type Target = Scratch;
+
+    fn deref(&self) -> &Scratch {
+        &self.0
+    }
+}
+
+const CONVERT: &str = "--input perf.data --format llvm-text";
 
 impl Site {
     fn with_id(id: &str, compiler: &str, flags: &[&str]) -> Self {
-        let site = Self(tempdir().unwrap());
+        let site = Self(Scratch::new());
         site.shell("mkdir home debug");
         site.build(id, compiler, flags);
         site
@@ -44,22 +51,6 @@ impl Site {
         shapes(&self.path("bin"), compiler, &[flags, &[&format!("-Wl,--build-id={id}")]].concat());
     }
 
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// A command that sees none of the user's caches or servers.
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(program);
-        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", self.path("home"));
-        command.current_dir(&self.0);
-        command
-    }
-
-    fn shell(&self, script: &str) {
-        run(self.command("sh").args(["-ec", script]));
-    }
-
     /// Moves the debug information into `file`.
     fn split_off(&self, file: &str) {
         fs::create_dir_all(self.path(file).parent().unwrap()).unwrap();
@@ -68,10 +59,9 @@ impl Site {
 
     /// Records the program, keeps a copy of it, and returns its profile.
     fn record(&self) -> String {
-        self.shell(
-            "perf record -q -N -e cpu-clock:u -F 5000 -o perf.data bin/shapes; cp bin/shapes original",
-        );
-        let profile = self.profile(&[]);
+        run(&mut self.perf("-F 5000 -o perf.data bin/shapes"));
+        self.shell("cp bin/shapes original");
+        let profile = self.profile("");
         assert!(
             profile.contains("_ZN6shapes4Grid4nextEv:") && profile.contains("\nplain_step:"),
             "{profile}"
@@ -84,33 +74,25 @@ impl Site {
         self.shell("rm -rf bin home debug; mkdir bin home debug; cp original bin/shapes");
     }
 
-    fn converter(&self, options: &[&str]) -> Command {
-        let mut command = self.command(env!("CARGO_BIN_EXE_afdo-live"));
-        command.args(["--input", "perf.data", "--format", "llvm-text"]).args(options);
-        command
+    fn converter(&self, options: &str) -> Command {
+        self.command(&format!("{CONVERT} {options}"))
     }
 
-    fn profile_from(&self, converter: &mut Command) -> String {
-        let out = tempdir().unwrap();
-        run(converter.arg("--out").arg(out.path()));
-        fs::read_to_string(out.path().join("shapes.prof.txt")).unwrap()
+    /// The program's profile, or else what the user is told. Other binaries may well get one.
+    fn convert(&self, converter: &mut Command) -> Result<String, String> {
+        let _ = fs::remove_dir_all(self.path("out"));
+        let said = String::from_utf8_lossy(&output(converter).stderr).into_owned();
+        fs::read_to_string(self.out("shapes.prof.txt")).map_err(|_| said)
     }
 
-    fn profile(&self, options: &[&str]) -> String {
-        self.profile_from(&mut self.converter(options))
+    #[track_caller]
+    fn profile(&self, options: &str) -> String {
+        self.convert(&mut self.converter(options)).unwrap()
     }
 
-    /// What the user is told when there can be no profile.
-    fn refusal_from(&self, converter: &mut Command) -> String {
-        let out = tempdir().unwrap();
-        let done = support::output(converter.arg("--out").arg(out.path()));
-        let text = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
-        assert!(!out.path().join("shapes.prof.txt").exists(), "{text}");
-        text
-    }
-
-    fn refusal(&self, options: &[&str]) -> String {
-        self.refusal_from(&mut self.converter(options))
+    #[track_caller]
+    fn refusal(&self, options: &str) -> String {
+        self.convert(&mut self.converter(options)).unwrap_err()
     }
 }
 
@@ -119,12 +101,12 @@ fn a_debug_file_is_found_in_each_usual_place() {
     let site = Site::new("g++", &["-g"]);
     let expected = site.record();
     for (place, options) in [
-        ("bin/linked".to_owned(), &[][..]),
-        ("bin/.debug/linked".to_owned(), &[]),
-        (format!("home/.cache/debuginfod_client/{ID}/debuginfo"), &[]),
-        (format!("debug/{TREE_PATH}.debug"), &["--debug-dir", "debug"]),
-        (format!("debug{}", site.path("bin/linked").display()), &["--debug-dir", "debug"]),
-        ("debug/any-name".to_owned(), &["--debug-dir", "debug"]),
+        ("bin/linked".to_owned(), ""),
+        ("bin/.debug/linked".to_owned(), ""),
+        (format!("home/.cache/debuginfod_client/{ID}/debuginfo"), ""),
+        (format!("debug/{TREE_PATH}.debug"), "--debug-dir debug"),
+        (format!("debug{}", site.path("bin/linked").display()), "--debug-dir debug"),
+        ("debug/any-name".to_owned(), "--debug-dir debug"),
     ] {
         site.restore();
         site.split_off("linked");
@@ -132,7 +114,7 @@ fn a_debug_file_is_found_in_each_usual_place() {
         site.shell(&format!("install -D linked {place}; rm linked"));
         assert_eq!(site.profile(options), expected, "{place}");
     }
-    let refusal = site.refusal(&[]);
+    let refusal = site.refusal("");
     assert!(refusal.contains("no debug information") && refusal.contains("--debug-dir"), "{refusal}");
 }
 
@@ -146,7 +128,7 @@ fn compressed_sections_give_the_same_profile() {
         "llvm-objcopy-22 --compress-debug-sections=zstd",
     ] {
         site.shell(&format!("{tool} original bin/shapes; ! cmp -s original bin/shapes"));
-        assert_eq!(site.profile(&[]), expected, "{tool}");
+        assert_eq!(site.profile(""), expected, "{tool}");
     }
 }
 
@@ -161,9 +143,11 @@ fn a_large_compressed_section_goes_through_a_temporary_file() {
     site.shell(&format!("cd bin; g++ pad.o main.o other.o plain.o -Wl,--build-id=0x{ID} -o ../original"));
     for method in ["zlib", "zstd"] {
         site.shell(&format!("llvm-objcopy-22 --compress-debug-sections={method} original bin/shapes"));
-        assert_eq!(site.profile(&[]), expected, "{method}");
+        assert_eq!(site.profile(""), expected, "{method}");
     }
-    assert!(site.refusal_from(site.converter(&[]).env("TMPDIR", site.path("missing"))).contains("TMPDIR"));
+    assert!(
+        site.convert(site.converter("").env("TMPDIR", site.path("missing"))).unwrap_err().contains("TMPDIR")
+    );
 }
 
 #[test]
@@ -173,10 +157,10 @@ fn a_supplement_made_by_dwz_gives_the_same_profile() {
     for options in ["-M ../debug/common", "--dwarf-5 -M ../debug/common"] {
         site.restore();
         site.shell(&format!("cp original twin; dwz -m debug/common {options} bin/shapes twin"));
-        assert_eq!(site.profile(&[]), expected, "{options}");
-        site.shell("mv debug/common home");
-        assert!(site.refusal(&[]).contains("supplementary file"));
-        assert_eq!(site.profile(&["--debug-dir", "home"]), expected, "{options}");
+        assert_eq!(site.profile(""), expected, "{options}");
+        site.shell("mv debug/common home/any-name");
+        assert!(site.refusal("").contains("supplementary file"));
+        assert_eq!(site.profile("--debug-dir home"), expected, "{options}");
     }
 }
 
@@ -190,8 +174,8 @@ fn an_unpacked_debian_package_gives_the_same_profile() {
     site.shell(&format!("mkdir -p $(dirname debug/{common}); cp original twin; dwz -m debug/{common} -M /{common} bin/shapes twin"));
     site.split_off(&format!("debug/{file}"));
     site.shell(&format!("for f in {common} {file}; do objcopy --compress-debug-sections debug/$f; done"));
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
-    assert_eq!(site.profile(&["--debug-dir", "debug/usr/lib/debug"]), expected);
+    assert_eq!(site.profile("--debug-dir debug"), expected);
+    assert_eq!(site.profile("--debug-dir debug/usr/lib/debug"), expected);
 }
 
 #[test]
@@ -204,33 +188,71 @@ fn the_installed_debug_package_of_the_c_library_is_found() {
     assert!(functions[0].declaration().file.as_ref().unwrap().ends_with("malloc.c"));
 }
 
-fn split_units_give_the_same_profile(compiler: &str, flags: &[&str], packager: Option<&str>) {
+fn split_units_give_the_same_profile(compiler: &str, flags: &[&str], packager: &str) {
     let site = Site::new(compiler, flags);
     let expected = site.record();
     site.build(&format!("0x{ID}"), compiler, &[flags, &["-gsplit-dwarf"]].concat());
-    assert_eq!(site.profile(&[]), expected);
+    assert_eq!(site.profile(""), expected);
     site.shell("mv bin/*.dwo debug");
-    assert!(site.refusal(&[]).contains(".dwo"));
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
-    let Some(packager) = packager else { return };
+    assert!(site.refusal("").contains(".dwo"));
+    assert_eq!(site.profile("--debug-dir debug"), expected);
     site.shell(&format!("{packager} -o bin/shapes.dwp debug/*.dwo"));
-    assert_eq!(site.profile(&[]), expected);
+    assert_eq!(site.profile(""), expected);
     site.shell("rm debug/*; mv bin/shapes.dwp debug");
     site.split_off("debug/shapes.debug");
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
+    assert_eq!(site.profile("--debug-dir debug"), expected);
 }
 
 #[test]
 fn gccs_split_units_and_their_package_give_the_same_profile() {
-    split_units_give_the_same_profile("g++", &["-g", "-gdwarf-4"], Some("dwp"));
-    // GNU dwp knows no DWARF 5, and llvm-dwp 22 never ends on GCC's.
-    split_units_give_the_same_profile("g++", &["-g", "-gdwarf-5"], None);
+    split_units_give_the_same_profile("g++", &["-g", "-gdwarf-4"], "dwp");
+    // GNU dwp knows no DWARF 5, and llvm-dwp 22 never ends on the third unit as GCC 11 to 13 write it.
+    split_units_give_the_same_profile("g++", &["-g", "-gdwarf-5"], "mv debug/main.dwo bin; llvm-dwp-22");
 }
 
 #[test]
 fn clangs_split_units_and_their_package_give_the_same_profile() {
-    split_units_give_the_same_profile(CLANGXX, support::CLANG_FLAGS, Some("llvm-dwp-22"));
-    split_units_give_the_same_profile(CLANGXX, &["-gdwarf-5", "-fdebug-types-section"], Some("llvm-dwp-22"));
+    split_units_give_the_same_profile(CLANGXX, support::CLANG_FLAGS, "llvm-dwp-22");
+    split_units_give_the_same_profile(CLANGXX, &["-gdwarf-5", "-fdebug-types-section"], "llvm-dwp-22");
+}
+
+#[test]
+fn rustcs_split_units_and_their_package_give_the_same_profile() {
+    let source = support::project("tests/programs/traits.rs");
+    let recorded = Recorded::new(
+        &Build::new("traits", "rustc", &["-g", &format!("-Clink-arg=-Wl,--build-id=0x{ID}")]).binary(),
+        &["1000"],
+    );
+    let profile = || fs::read_to_string(recorded.convert(&["--format", "llvm-text"], "prof.txt")).unwrap();
+    let expected = profile();
+    for (kind, file) in [("packed", "app.dwp"), ("unpacked", ".dwo")] {
+        let mut rustc = Command::new("rustc");
+        rustc.current_dir(recorded.path("")).env("RUSTC_BOOTSTRAP", "1").args([
+            "-O",
+            "-g",
+            "--edition=2024",
+            "-o",
+            "app",
+        ]);
+        run(rustc
+            .args([format!("-Csplit-debuginfo={kind}"), format!("-Clink-arg=-Wl,--build-id=0x{ID}")])
+            .arg(&source));
+        assert!(recorded.shell("ls").contains(file));
+        assert_eq!(profile(), expected, "{kind}");
+        recorded.shell("rm -r out *.dw[op]");
+    }
+}
+
+#[test]
+fn gccs_broken_split_units_of_a_link_time_build_are_named_with_their_remedy() {
+    let site = Site::new("g++", &["-g", "-flto", "-gsplit-dwarf"]);
+    run(&mut site.perf("-F 5000 -o perf.data bin/shapes"));
+    // Later releases split nothing here.
+    let is_split = site.shell("ls bin").contains("ltrans.dwo");
+    match site.convert(&mut site.converter("")) {
+        Ok(_) => assert!(!is_split),
+        Err(said) => assert!(is_split && said.contains("build without -gsplit-dwarf"), "{said}"),
+    }
 }
 
 #[test]
@@ -238,7 +260,7 @@ fn type_units_do_not_hide_a_split_unit() {
     let site = Site::new("g++", &["-g"]);
     let expected = site.record();
     site.build(&format!("0x{ID}"), "g++", &["-g", "-gsplit-dwarf", "-fdebug-types-section"]);
-    assert_eq!(site.profile(&[]), expected);
+    assert_eq!(site.profile(""), expected);
 }
 
 #[test]
@@ -246,78 +268,85 @@ fn a_binary_that_has_gone_is_found_by_its_build_id() {
     let site = Site::new("g++", &["-g"]);
     let expected = site.record();
     site.shell("perf buildid-cache --add bin/shapes; rm bin/shapes");
-    assert_eq!(site.profile(&[]), expected);
+    assert_eq!(site.profile(""), expected);
 
     // A build farm may keep the whole binary, or the stripped one and its debug file.
     site.shell("rm -r home/.debug; cp original debug/shapes");
-    site.refusal(&[]);
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
+    site.refusal("");
+    assert_eq!(site.profile("--debug-dir debug"), expected);
     site.shell("mv debug/shapes bin");
     site.split_off(&format!("debug/{TREE_PATH}.debug"));
     site.shell("mv bin/shapes stripped");
-    site.refusal(&["--debug-dir", "debug"]);
+    site.refusal("--debug-dir debug");
     site.shell("mv stripped debug/shapes-1.0");
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
+    assert_eq!(site.profile("--debug-dir debug"), expected);
 }
 
 #[test]
-fn a_debuginfod_server_is_asked_only_on_request() {
+fn the_files_of_a_binary_that_is_read_from_a_cache_are_found_where_it_ran() {
+    let site = Site::new("g++", &["-gdwarf-4"]);
+    let expected = site.record();
+    site.build(&format!("0x{ID}"), "g++", &["-gdwarf-4", "-gsplit-dwarf"]);
+    site.shell(
+        "dwp -o bin/shapes.dwp bin/*.dwo; rm bin/*.dwo; perf buildid-cache --add bin/shapes; rm bin/shapes",
+    );
+    assert_eq!(site.profile(""), expected);
+    site.shell("mv bin/shapes.dwp debug");
+    assert_eq!(site.profile("--debug-dir debug"), expected);
+
+    site.restore();
+    site.split_off("bin/shapes.debug");
+    site.shell("perf buildid-cache --add bin/shapes; rm bin/shapes");
+    assert_eq!(site.profile(""), expected);
+}
+
+#[test]
+fn a_debug_file_in_place_of_the_binary_is_named_as_such() {
+    let site = Site::new("g++", &["-g"]);
+    site.split_off("debug/shapes");
+    let said = site.expect(1, "--input perf.data --binary debug/shapes", &[]);
+    assert!(said.contains("it is a debug file") && said.contains("--debug-dir"), "{said}");
+}
+
+#[test]
+fn elfutils_debuginfod_is_asked_only_on_request() {
+    if !is_root() {
+        return;
+    }
     let site = Site::new("g++", &["-g"]);
     let expected = site.record();
     site.shell("cp original twin; dwz -m debug/common -M /nowhere/common bin/shapes twin");
     site.split_off("debug/shapes.debug");
     site.shell("mv bin/shapes debug");
-    let files = site.path("debug");
-    let server = Server::start(move |path| {
-        let (_, kind) = path.strip_prefix("/buildid/")?.split_once('/')?;
-        let name = if !path.contains(ID) {
-            "common"
-        } else if kind == "debuginfo" {
-            "shapes.debug"
-        } else {
-            "shapes"
-        };
-        fs::read(files.join(name)).ok()
-    });
-    site.refusal_from(site.converter(&[]).env("DEBUGINFOD_URLS", &server.url));
-    assert_eq!(server.requests.try_iter().count(), 0);
-    assert_eq!(
-        site.profile_from(site.converter(&["--debuginfod"]).env("DEBUGINFOD_URLS", &server.url)),
-        expected
-    );
-    assert!(server.requests.try_iter().count() >= 3);
-    // What was fetched is in the cache, which needs no server.
-    assert_eq!(site.profile(&[]), expected);
-}
 
-/// A debuginfod server on loopback. elfutils' own cannot be kept from listening on every address.
-struct Server {
-    url: String,
-    requests: std::sync::mpsc::Receiver<String>,
-}
-
-impl Server {
-    fn start(file: impl Fn(&str) -> Option<Vec<u8>> + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let (log, requests) = std::sync::mpsc::channel();
-        std::thread::spawn(move || {
-            for mut client in listener.incoming().flatten() {
-                let lines = BufReader::new(&client).lines().map_while(Result::ok);
-                let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-                let path = head[0].split(' ').nth(1).unwrap();
-                let (status, body) =
-                    file(path).map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
-                log.send(path.to_owned()).unwrap();
-                let head = format!(
-                    "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                    body.len()
-                );
-                client.write_all(&[head.as_bytes(), &body].concat()).unwrap();
-            }
-        });
-        Self { url, requests }
+    // The server listens on every address, so it gets a network that has nothing but loopback.
+    const URL: &str = "http://127.0.0.1:8002";
+    let serve = "ip link set lo up && exec debuginfod -v -d :memory: -p 8002 -F debug 2>log";
+    let server = Running::start(site.tool("unshare").args(["--net", "sh", "-c", serve]));
+    let beside_server = |program: &str| {
+        let mut command = site.tool("nsenter");
+        command
+            .args(["--net", "--target", &server.pid(), program])
+            .env("DEBUGINFOD_URLS", URL)
+            .env("no_proxy", "*");
+        command
+    };
+    wait_for("the server to start", || site.path("log").exists().then_some(()));
+    let common = Binary::open(&site.path("debug/common")).unwrap().id;
+    for file in [format!("{ID}/executable"), format!("{ID}/debuginfo"), format!("{common}/debuginfo")] {
+        let mut curl = beside_server("curl");
+        curl.args(["-fs", &format!("{URL}/buildid/{file}")]);
+        wait_for("the server to index its files", || output(&mut curl).status.success().then_some(()));
     }
+    let convert =
+        |option| site.convert(beside_server(support::AFDO_LIVE).args(site.converter(option).get_args()));
+    let requests = || fs::read_to_string(site.path("log")).unwrap().matches("UA:elfutils").count();
+    assert!(convert("").is_err() && requests() == 0);
+    assert_eq!(convert("--debuginfod").unwrap(), expected);
+    wait_for("the server to log the requests", || (requests() >= 3).then_some(()));
+    // What was fetched is in the cache, which needs no server.
+    drop(server);
+    assert_eq!(site.profile(""), expected);
 }
 
 #[test]
@@ -327,12 +356,12 @@ fn build_ids_of_every_length_match_and_tell_builds_apart() {
         let expected = site.record();
         site.split_off("debug/ours");
         site.shell("mv bin/shapes debug/stripped");
-        assert_eq!(site.profile(&["--debug-dir", "debug"]), expected, "{bytes} bytes");
+        assert_eq!(site.profile("--debug-dir debug"), expected, "{bytes} bytes");
 
         site.build(&format!("0x{}00", "5c".repeat(bytes - 1)), "g++", &["-g"]);
         site.split_off("debug/ours");
         site.shell("mv debug/stripped bin/shapes");
-        assert!(site.refusal(&["--debug-dir", "debug"]).contains("no debug information"), "{bytes} bytes");
+        assert!(site.refusal("--debug-dir debug").contains("no debug information"), "{bytes} bytes");
     }
 }
 
@@ -356,10 +385,10 @@ fn without_a_build_id_the_links_checksum_decides() {
     site.shell("objcopy --add-gnu-debuglink=bin/linked bin/shapes");
     let expected = site.record();
     site.shell("echo >>bin/linked");
-    assert!(site.refusal(&[]).contains("no debug information"));
+    assert!(site.refusal("").contains("no debug information"));
     // The same code with its debug information will do as well.
     site.shell("cp whole debug");
-    assert_eq!(site.profile(&["--debug-dir", "debug"]), expected);
+    assert_eq!(site.profile("--debug-dir debug"), expected);
 }
 
 /// How many functions `main` yields when `bin` is the root of the process that runs it.
@@ -417,7 +446,7 @@ fn the_name_of_a_split_unit_cannot_leave_the_container() {
 fn a_section_that_claims_a_huge_size_is_refused() {
     let site = Site::new("g++", &["-g", "-gz"]);
     let mut bytes = fs::read(site.path("bin/shapes")).unwrap();
-    let listing = run(site.command("readelf").args(["-SW", "bin/shapes"]));
+    let listing = run(site.tool("readelf").args(["-SW", "bin/shapes"]));
     let offset = listing.split_once(".debug_info").unwrap().1.split_whitespace().nth(2).unwrap();
     let size_field = usize::from_str_radix(offset, 16).unwrap() + 8;
     bytes[size_field..][..8].copy_from_slice(&(1u64 << 40).to_le_bytes());

@@ -9,8 +9,6 @@ use support::cgroup::daemon;
 use support::recorder::{Scratch, busy, is_root};
 use support::{CLANG, CLANG_FLAGS, output, program, run};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_afdo-live");
-
 struct Findings(String);
 
 impl Findings {
@@ -24,7 +22,7 @@ impl Findings {
 
     #[track_caller]
     fn on(binary: &Path, status: i32) -> Self {
-        Self::of(Command::new(PROGRAM).arg("doctor").arg(binary), status)
+        Self::of(Command::new(support::AFDO_LIVE).arg("doctor").arg(binary), status)
     }
 
     #[track_caller]
@@ -39,7 +37,7 @@ impl Findings {
 #[test]
 fn it_tests_the_machine_and_leaves_nothing_behind() {
     let scratch = Scratch::new();
-    let findings = Findings::of(Command::new(PROGRAM).arg("doctor").current_dir(&scratch.0), 0);
+    let findings = Findings::of(Command::new(support::AFDO_LIVE).arg("doctor").current_dir(&scratch.0), 0);
     for subject in ["paranoid level", "events", "branch records", "locked memory", "cgroups", "ptrace"] {
         assert!(findings.0.contains(&format!("  {subject}  ")), "{}", findings.0);
     }
@@ -51,7 +49,8 @@ fn it_tests_the_machine_and_leaves_nothing_behind() {
 
 #[test]
 fn a_seccomp_filter_is_named_as_the_cause() {
-    let findings = Findings::of(Command::new(busy(&[])).args(["seccomp", "exec", PROGRAM, "doctor"]), 1);
+    let findings =
+        Findings::of(Command::new(busy(&[])).args(["seccomp", "exec", support::AFDO_LIVE, "doctor"]), 1);
     findings.has("FAIL", "events", "--cap-add PERFMON");
 }
 
@@ -61,7 +60,7 @@ fn a_plain_user_with_low_limits_is_told_how_to_lift_each() {
         return;
     }
     let scratch = Scratch::new();
-    scratch.copy(PROGRAM.as_ref(), "afdo-live");
+    scratch.copy(support::AFDO_LIVE.as_ref(), "afdo-live");
     let script = "chmod 755 . && ulimit -l 0 && ulimit -n 256 && setpriv --reuid 64123 --regid 64123 --clear-groups ./afdo-live doctor";
     Findings::of(Command::new("sh").args(["-c", script]).current_dir(&scratch.0), 0)
         .has("lack", "descriptors", "ulimit -n")
@@ -92,7 +91,7 @@ fn a_stripped_binary_fails_until_its_debug_file_is_found() {
     run(Command::new("strip").arg(scratch.copy(&daemon(1), "app")));
     Findings::on(&scratch.path("app"), 1).has("ok", "build id", "").has("FAIL", "line tables", "--debug-dir");
     scratch.copy(&daemon(1), "debug/app.debug");
-    let mut command = Command::new(PROGRAM);
+    let mut command = Command::new(support::AFDO_LIVE);
     Findings::of(command.args(["doctor", "app", "--debug-dir", "debug"]).current_dir(&scratch.0), 0)
         .has("ok", "line tables", "app.debug")
         .has("ok", "compiler", "GCC");

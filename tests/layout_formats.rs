@@ -73,10 +73,16 @@ fn bolt_needs_only_symbols_and_finds_gccs_split_and_static_functions() {
 #[test]
 fn bolt_accepts_a_profile_of_plain_samples() {
     let recorded = Recorded::empty(&program("lua", CLANG, CLANG_FLAGS));
-    let mut perf = Command::new("perf");
-    perf.args(["record", "-q", "-N", "-e", "cpu-clock:u", "-F", "5000", "-o"]).arg(recorded.data());
-    run(perf.arg(recorded.binary()).arg(project("tests/programs/lua/train.lua")));
+    run(recorded.perf("-F 5000 -o perf.data ./app").arg(project("tests/programs/lua/train.lua")));
     assert!(optimise(&recorded, &recorded.convert(&["--format", "bolt"], "bolt")) > 10.0);
+}
+
+#[test]
+fn bolt_optimises_with_software_traces() {
+    let recorded = Recorded::empty(&program("lua", CLANG, CLANG_FLAGS));
+    recorded.expect(0, "--trace --format bolt -- ./app", &[&project("tests/programs/lua/train.lua")]);
+    assert_ne!(recorded.summary()["binaries"][0]["method"], "samples");
+    assert!(optimise(&recorded, &recorded.out("app.bolt")) > 30.0);
 }
 
 /// The 4 KiB pages that hold any of the functions `names`.

@@ -17,20 +17,15 @@ use afdo_live::tally::{BinaryTally, Series, Tally};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use support::deploys::{Builds, build_in, life, recording, stored_percent};
-use support::recorder::Scratch;
-use support::stream::{CPU_CLOCK, Loaded, task};
+use support::deploys::{Builds, Fed, build_in, life, recording, stored_percent};
+use support::recorder::{Scratch, ends_with};
+use support::stream::{CPU_CLOCK, Loaded, PERIOD, task};
 use support::{output, project, run};
 
 /// Runs afdo-live with exactly these words, and gives what it said.
 #[track_caller]
 fn call(scratch: &Scratch, status: i32, words: &str) -> String {
-    let done = output(
-        Command::new(env!("CARGO_BIN_EXE_afdo-live")).current_dir(&scratch.0).args(words.split_whitespace()),
-    );
-    let said = String::from_utf8_lossy(&done.stderr).into_owned();
-    assert_eq!(done.status.code(), Some(status), "afdo-live {words}:\n{said}");
-    said
+    ends_with(status, &mut scratch.call(words))
 }
 
 /// A recording with a sample every `period` in each of `functions`, which with `branches` is a tight loop.
@@ -193,6 +188,32 @@ fn builds_stay_apart_and_binary_chooses_among_them() {
     }
 }
 
+#[test]
+fn two_paths_with_one_file_name_keep_their_names_from_merge_to_merge() {
+    let (scratch, builds) = (Scratch::new(), Builds::new());
+    let [first, second] =
+        [1, 2].map(|number| builds.install(&scratch.path(&format!("{number}/app")), number));
+    store(&scratch, "one", &sampled(&first, 1000, false, &[("hot_a", 300)]));
+    for samples in [200, 900] {
+        store(&scratch, "two", &sampled(&second, 1000, false, &[("hot_b", samples)]));
+        call(&scratch, 0, "merge one two --format llvm-text -o out");
+        let other = build_in(&scratch.summary(), 2)["files"][0].as_str().unwrap().to_owned();
+        assert_eq!([scratch.hot("app.prof.txt"), scratch.hot(&other)], [["hot_a"], ["hot_b"]]);
+    }
+}
+
+#[test]
+fn a_better_method_that_is_no_longer_recorded_fades_and_gives_way() {
+    let (scratch, app) = with_app();
+    store(&scratch, "out", &sampled(&app, PERIOD, true, &[("hot_a", 2000)]));
+    let mut fed = Fed::start(&scratch, "--resume --counts-only --half-life 10s");
+    let methods = [1, 11, 60].into_iter().zip(1..).map(|(second, step)| {
+        fed.feed(&life(&app, second, "hot_b", 2000));
+        fed.roll_at(2000 + 2000 * step)["binaries"][0]["method"].clone()
+    });
+    assert_eq!(Vec::from_iter(methods), ["branches", "branches", "samples"]);
+}
+
 /// Counts with something in every part of the format. `tests/data/counts-v1.bin` holds them.
 fn example() -> State {
     let (app, library) = (BinaryId::Build(BuildId([0xab, 0, 1].into())), BinaryId::Code([7; 16]));
@@ -307,7 +328,7 @@ fn no_value_in_a_well_sealed_file_crashes_a_merge_or_a_resume() {
     for file in files {
         fs::write(scratch.path("host/counts.bin"), &file).unwrap();
         for words in ["merge host host -o out", "--resume --half-life 1s --input data -o host"] {
-            let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
+            let mut command = Command::new(support::AFDO_LIVE);
             let done = output(command.current_dir(&scratch.0).args(words.split(' ')).args(["--keep", "0"]));
             let said = String::from_utf8_lossy(&done.stderr);
             assert!(

@@ -22,25 +22,29 @@ fn rows(heading: &str) -> Vec<[String; 2]> {
 /// A folder with `app` and its `perf.data` with branches.
 struct Folder(Scratch);
 
+impl std::ops::Deref for Folder {
+    type Target = Scratch;
+
+    fn deref(&self) -> &Scratch {
+        &self.0
+    }
+}
+
 impl Folder {
     fn new(compiler: &str, flags: &[&str], recording: &[&str]) -> Self {
         let folder = Self(Scratch::new());
         let mut build = Command::new(compiler);
         run(build
-            .current_dir(folder.0.path(""))
+            .current_dir(folder.path(""))
             .args(["-O2", "-no-pie", "-o", "app"])
             .args(flags)
             .arg(source()));
         record_branches(
-            &folder.0.path("perf.data"),
+            &folder.path("perf.data"),
             recording,
-            &[folder.0.path("app"), "tree".into(), "600".into()],
+            &[folder.path("app"), "tree".into(), "600".into()],
         );
         folder
-    }
-
-    fn shell(&self, line: &str) -> String {
-        run(Command::new("sh").current_dir(self.0.path("")).args(["-ec", line]))
     }
 
     /// The recording for the row with the flag `old`.
@@ -48,7 +52,7 @@ impl Folder {
         if old != "--use_lbr=false" {
             return "perf.data";
         }
-        self.shell("perf record -q -N -e cpu-clock:u -F 5000 -o plain.data ./app tree 200");
+        run(&mut self.perf("-F 5000 -o plain.data ./app tree 200"));
         "plain.data"
     }
 
@@ -61,24 +65,24 @@ impl Folder {
 
     /// Runs afdo-live with a row's flags, and gives the one profile that it writes.
     fn now(&self, flags: &str, input: &str) -> PathBuf {
-        let _ = std::fs::remove_dir_all(self.0.path("out"));
+        let _ = std::fs::remove_dir_all(self.path("out"));
         let input = if flags.contains("--input") || input.is_empty() {
             String::new()
         } else {
             format!("--input {input}")
         };
         let out = if flags.contains("-o out") { "" } else { "-o out" };
-        self.shell(&format!("'{}' {flags} {input} {out}", env!("CARGO_BIN_EXE_afdo-live")));
-        self.0.out(self.0.binary("app")["files"][0].as_str().unwrap_or("none"))
+        run(&mut self.call(&format!("{flags} {input} {out}")));
+        self.out(self.binary("app")["files"][0].as_str().unwrap_or("none"))
     }
 
     #[track_caller]
     fn assert_alike(&self, ours: &Path, least: f64, row: &str) {
-        let score = similarity(&self.0.path("app.prof"), ours);
+        let score = similarity(&self.path("app.prof"), ours);
         assert!(
             score >= least,
             "{row}: {score}%\n{}\n{}",
-            llvm_text(&self.0.path("app.prof")),
+            llvm_text(&self.path("app.prof")),
             llvm_text(ours)
         );
         assert_eq!(std::fs::read_to_string(ours).is_ok(), row == "--format=text", "{row}");
@@ -107,10 +111,12 @@ fn create_gcov() {
         let usual = format!("--binary=app --profile={input} --gcov=app.afdo --gcov_version=2");
         folder.old("create_gcov", &usual, &old);
         let ours = folder.now(&new, input);
-        let [theirs, bytes] = [&folder.0.path("app.afdo"), &ours].map(|file| std::fs::read(file).unwrap());
+        let [theirs, bytes] = [&folder.path("app.afdo"), &ours].map(|file| std::fs::read(file).unwrap());
         assert_eq!(theirs[..4], bytes[..4], "{old}");
         if old.starts_with("--gcov_version") {
             assert_eq!(theirs[4..8], bytes[4..8], "{old}");
+            // Its version 2 has the strings of version 1, so nothing can read it.
+            assert!(old.ends_with('2') || hottest(&folder.path("app.afdo")) == hottest(&ours));
         } else {
             assert!(theirs.windows(5).any(|name| name == b"work\0") && hottest(&ours) == "work", "{old}");
         }
@@ -129,7 +135,7 @@ fn create_llvm_prof() {
             folder.assert_alike(&ours, 80.0, &old);
         } else {
             // It gives time by line, where ours estimates executions, so only the functions compare.
-            let theirs = llvm_text(&folder.0.path("app.prof"));
+            let theirs = llvm_text(&folder.path("app.prof"));
             assert!(
                 [theirs, llvm_text(&ours)]
                     .iter()
@@ -167,12 +173,12 @@ fn llvm_profgen() {
             "--csprof-merge-cold-context" => {
                 old_tool(&with_stacks, USUAL, &old);
                 // The two keep different contexts inline, so they are compared without them.
-                for profile in [with_stacks.0.path("app.prof"), with_stacks.now(&new, input)] {
+                for profile in [with_stacks.path("app.prof"), with_stacks.now(&new, input)] {
                     assert!(has_contexts(&profile), "{profile:?}");
                     let flatten = "llvm-profdata-22 merge --sample --convert-sample-profile-layout=flat";
                     with_stacks.shell(&format!("{flatten} -o {0} {0}", profile.display()));
                 }
-                with_stacks.assert_alike(&with_stacks.0.out("app.prof"), 90.0, &old);
+                with_stacks.assert_alike(&with_stacks.out("app.prof"), 90.0, &old);
                 continue;
             }
             "--skip-symbolization" => {
@@ -185,9 +191,7 @@ fn llvm_profgen() {
             "--show-density" => {
                 assert!(old_tool(&plain, USUAL, &old).contains("density"));
                 plain.now("", input);
-                assert!(
-                    plain.shell(&format!("'{}' {new}", env!("CARGO_BIN_EXE_afdo-live"))).contains("Settled")
-                );
+                assert!(run(&mut plain.call(&new)).contains("Settled"));
                 continue;
             }
             _ => {}

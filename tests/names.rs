@@ -37,6 +37,20 @@ fn gcc_finds_clones_and_split_parts_under_their_origin() {
 }
 
 #[test]
+fn gcc_applies_the_counts_of_a_cold_part_that_ran() {
+    let build = Build::new("mistaken", "gcc", &["-g"]);
+    let recorded = build.record();
+    assert!(symbols(&recorded).contains("check.cold"));
+    let profile = recorded.convert(&[], "afdo");
+    assert_eq!(top_level(gcc_records(&profile), "ch"), ["check"]);
+    // The loop of the cold part makes about twenty rounds.
+    let counts =
+        |name: &str| gcc_records(&profile).into_iter().find(|record| record.name == name).unwrap().counts;
+    assert!(counts("check").into_iter().max() > counts("main").into_iter().max().map(|turns| 5 * turns));
+    build.rebuild(&profile).assert_at_least(95.0);
+}
+
+#[test]
 fn gcc_finds_constructors_lambdas_and_functions_of_internal_linkage() {
     let build = Build::new("areas", "g++", &["-g"]);
     let recorded = build.record();

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use support::recorder::{Recorder, Scratch, Stepped, busy, is_root};
+use support::recorder::{Recorder, Scratch, Stepped, busy, ends_with, is_root};
 use support::{output, program, wait_for};
 
 const OPTIONS: &str = "-F 2000 --format llvm-text";
@@ -79,6 +79,48 @@ fn exec_gives_each_program_its_own_profile() {
     scratch.copy(&busy(&["-no-pie", "-O1"]), "second");
     record(&scratch, start(&scratch, &first, "wait a exec ./second b"));
     assert_eq!([scratch.hot("first.prof.txt"), scratch.hot("second.prof.txt")], [["hot_a"], ["hot_b"]]);
+}
+
+#[test]
+fn a_child_that_execs_and_its_parent_each_keep_their_program() {
+    let scratch = Scratch::new();
+    scratch.copy(&busy(&["-no-pie"]), "first");
+    scratch.copy(&busy(&["-no-pie", "-O1"]), "second");
+    let script = "echo ready; read; ./second b & ./second b & exec ./first a join";
+    record(&scratch, Stepped::start(&mut scratch.script(script)));
+    assert_steps(&scratch, "second", 2.0);
+    assert_eq!([scratch.hot("first.prof.txt"), scratch.hot("second.prof.txt")], [["hot_a"], ["hot_b"]]);
+}
+
+#[test]
+fn mappings_are_read_again_after_their_records_were_lost() {
+    let scratch = Scratch::new();
+    let first = scratch.copy(&busy(&["-no-pie"]), "first");
+    scratch.copy(&busy(&["-no-pie", "-O1"]), "second");
+    // Its own CPU's ring is the one to overflow, and samples without stacks leave no room for a mapping.
+    let cpu = nix::sched::sched_getcpu().unwrap().to_string();
+    let steps = "wait a a a a a a a a exec ./second wait b wait".split(' ');
+    let mut target = Stepped::start(scratch.tool("taskset").args(["-c", &cpu]).arg(first).args(steps));
+    let recorder = scratch.attach(&target.0, "-F 40000 --call-graph none --format llvm-text");
+    recorder.0.signal(Signal::SIGSTOP);
+    target.resume();
+    target.line();
+    recorder.0.signal(Signal::SIGCONT);
+    scratch.roll_until(&recorder.0, Signal::SIGUSR1, |summary| summary["samples"].as_u64() > Some(1000));
+    target.resume();
+    target.line();
+    recorder.0.signal(Signal::SIGINT);
+    assert!(recorder.expect(0).contains("records were lost"));
+    assert_eq!([scratch.hot("first.prof.txt"), scratch.hot("second.prof.txt")], [["hot_a"], ["hot_b"]]);
+}
+
+#[test]
+fn a_library_under_a_thin_program_gets_the_profile() {
+    let scratch = Scratch::new();
+    scratch.copy(&busy(&["-shared", "-fPIC"]), "libbusy.so");
+    scratch.shell("gcc -o thin ./libbusy.so");
+    record(&scratch, start(&scratch, &scratch.path("thin"), "wait b"));
+    assert_eq!(scratch.hot("libbusy.so.prof.txt"), ["hot_b"]);
 }
 
 #[test]
@@ -215,7 +257,7 @@ fn as_plain_user(scratch: &Scratch, script: &str) -> (Option<i32>, String) {
     shell
         .current_dir(&scratch.0)
         .args(["-c", script])
-        .arg(scratch.copy(env!("CARGO_BIN_EXE_afdo-live").as_ref(), "afdo-live"));
+        .arg(scratch.copy(support::AFDO_LIVE.as_ref(), "afdo-live"));
     if nix::unistd::geteuid().is_root() {
         shell.uid(61_000).gid(61_000);
     }
@@ -242,26 +284,20 @@ fn each_limit_is_named_with_the_command_that_lifts_it() {
     let limited = |limit: &str| {
         let script =
             format!("ulimit {limit} 256; exec \"$0\" -o out --duration 100ms --pid {}", threaded.0.pid());
-        let done = output(Command::new("bash").current_dir(&scratch.0).args([
-            "-c",
-            &script,
-            env!("CARGO_BIN_EXE_afdo-live"),
-        ]));
-        String::from_utf8_lossy(&done.stderr).into_owned()
+        ends_with(1, &mut scratch.script(&script))
     };
     assert!(limited("-Sn").contains("afdo-live: recording "));
     assert!(limited("-n").contains("the limit is 256. Run `ulimit -n "));
 
-    let filtered = output(Command::new(busy(&[])).current_dir(&scratch.0).args([
-        "seccomp",
-        "exec",
-        env!("CARGO_BIN_EXE_afdo-live"),
-        "--",
-        "true",
-    ]));
-    assert!(
-        filtered.status.code() == Some(1) && String::from_utf8_lossy(&filtered.stderr).contains("seccomp")
-    );
+    let filtered =
+        ends_with(1, scratch.tool(busy(&[])).args(["seccomp", "exec", support::AFDO_LIVE, "--", "true"]));
+    assert!(filtered.contains("seccomp"), "{filtered}");
+
+    // Debian's and Ubuntu's levels cannot be tried without changing the machine, but level 2 forbids this.
+    if std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap().trim() == "2" {
+        let (status, said) = as_plain_user(&scratch, "\"$0\" -o kernel -e cpu-clock:uk -- true");
+        assert!(status == Some(1) && said.contains("sudo sysctl kernel.perf_event_paranoid=1"), "{said}");
+    }
 
     if is_root() {
         let (status, said) = as_plain_user(&scratch, &format!("\"$0\" -o theirs --pid {}", threaded.0.pid()));

@@ -32,7 +32,7 @@ impl Project {
     }
 
     fn shell(&self, line: &str) -> String {
-        let tools = Path::new(env!("CARGO_BIN_EXE_afdo-live")).parent().unwrap().display();
+        let tools = Path::new(support::AFDO_LIVE).parent().unwrap().display();
         let mut shell = Command::new("sh");
         shell.env("PATH", format!("{tools}:{}", std::env::var("PATH").unwrap()));
         shell.env_remove("RUSTFLAGS").env_remove("CARGO_TARGET_DIR");

@@ -13,7 +13,7 @@ use support::{CLANG, CLANG_FLAGS, Running, output, program, run};
 const HOSTILE: &str = "</script><img src=x onerror=document.title='hit'>\"'&amp;\u{1b}[2J\u{202e}";
 
 fn afdo_live() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_afdo-live"))
+    Command::new(support::AFDO_LIVE)
 }
 
 /// Records a copy of a deeply recursive program over several rolls, and removes the copy.

@@ -182,7 +182,7 @@ fn under_systemd(script: &str) {
         return;
     }
     let scratch = Scratch::new();
-    scratch.copy(env!("CARGO_BIN_EXE_afdo-live").as_ref(), "root/usr/bin/afdo-live");
+    scratch.copy(support::AFDO_LIVE.as_ref(), "root/usr/bin/afdo-live");
     for unit in UNITS {
         scratch.copy(&project("systemd").join(unit), &format!("root/usr/lib/systemd/system/{unit}"));
     }

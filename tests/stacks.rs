@@ -6,7 +6,6 @@ mod support;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Arc;
 
 use afdo_live::address::{FileOffset, RuntimeAddress};
@@ -26,7 +25,6 @@ use afdo_live::stack::{self, Settings, Stack, StackCopy, Stacks, Statistics};
 use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 use support::recorder::Scratch;
 use support::{CLANG, CLANG_FLAGS, program, project, run};
-use tempfile::TempDir;
 
 const WHOLE: usize = 56 << 10;
 const SHORT: usize = 4 << 10;
@@ -49,7 +47,7 @@ fn each_apart(index: usize, tid: u64) -> (usize, u64) {
 
 /// A recording of one process, made by perf.
 struct Recording {
-    directory: TempDir,
+    scratch: Scratch,
     event: Event,
     maps: Vec<(Mmap, Arc<Module>)>,
     samples: Vec<Vec<u8>>,
@@ -57,11 +55,9 @@ struct Recording {
 
 impl Recording {
     fn of(call_graph: &str, command: &[impl AsRef<OsStr>]) -> Self {
-        let directory = TempDir::new().unwrap();
-        let data = directory.path().join("perf.data");
-        let options = ["record", "-e", "cpu-clock:u", "-F", "1999", "-N", "--call-graph", call_graph, "-o"];
-        run(Command::new("perf").args(options).arg(&data).args(command));
-        let bytes = std::fs::read(data).unwrap();
+        let scratch = Scratch::new();
+        run(scratch.perf(&format!("-F 1999 --call-graph {call_graph} -o perf.data")).args(command));
+        let bytes = std::fs::read(scratch.path("perf.data")).unwrap();
         let header = FileHeader::parse(bytes.len() as u64, |range| {
             Ok(bytes[range.start as usize..range.end as usize].to_vec())
         })
@@ -78,7 +74,7 @@ impl Recording {
             }
         }
         samples.sort_by_cached_key(|record| Sample::parse(record, &event).unwrap().time);
-        Self { directory, event, maps, samples }
+        Self { scratch, event, maps, samples }
     }
 
     fn whole(command: &[impl AsRef<OsStr>]) -> Self {
@@ -263,10 +259,7 @@ fn prologues_tail_calls_signals_and_the_vdso_invent_no_call() {
 #[test]
 fn whole_copies_unwind_as_in_perf() {
     let recording = Recording::shape("twins", 200);
-    let data = recording.directory.path().join("perf.data");
-    let script = run(Command::new("perf")
-        .args(["script", "-F", "ip", "--no-inline", "--max-stack", "1000", "-i"])
-        .arg(data));
+    let script = recording.scratch.shell("perf script -F ip --no-inline --max-stack 1000 -i perf.data");
     let theirs = script.trim().split("\n\n").map(|stack| {
         stack.split_whitespace().map_while(|word| u32::from_str_radix(word, 16).ok()).collect::<Vec<_>>()
     });
@@ -355,11 +348,10 @@ leaf: .cfi_startproc
 
 #[test]
 fn aarch64_copies_unwind_through_signed_addresses_and_join() {
-    let directory = TempDir::new().unwrap();
-    std::fs::write(directory.path().join("a.s"), AARCH64).unwrap();
-    let flags = ["--target=aarch64-linux-gnu", "-nostdlib", "-static", "-fuse-ld=lld", "a.s"];
-    run(Command::new(CLANG).args(flags).current_dir(&directory));
-    let module = module(&directory.path().join("a.out"));
+    let scratch = Scratch::new();
+    scratch.write("a.s", AARCH64.as_bytes());
+    scratch.shell(&format!("{CLANG} --target=aarch64-linux-gnu -nostdlib -static -fuse-ld=lld a.s"));
+    let module = module(&scratch.path("a.out"));
     let (base, start) = (0x5500_0000_0000, module.file.as_ref().unwrap().elf.text().next().unwrap().offset);
     let mut registers = [0; 33];
     registers[29..].copy_from_slice(&[0x9000, base + start + 20, 0x8000, base + start + 20]);
@@ -394,10 +386,9 @@ fn aarch64_copies_unwind_through_signed_addresses_and_join() {
     }
 }
 
-/// Converts `data`, and returns the folded stacks of the binary `name` and the statistics.
-fn convert(data: &Path, name: &str, options: &str) -> (String, Statistics) {
-    let scratch = Scratch::new();
-    scratch.expect(0, &format!("--format folded {options} --input"), &[&data]);
+/// Converts a recording, and returns the folded stacks of the binary `name` and the statistics.
+fn convert(Recording { scratch, .. }: &Recording, name: &str, options: &str) -> (String, Statistics) {
+    scratch.expect(0, &format!("--format folded {options} --input perf.data"), &[]);
     let folded = std::fs::read_to_string(scratch.out(&format!("{name}.folded"))).unwrap();
     (folded, serde_json::from_value(scratch.summary()["stacks"].clone()).unwrap())
 }
@@ -410,21 +401,20 @@ fn samples_in(folded: &str, test: impl Fn(&str) -> bool) -> u64 {
 #[test]
 fn the_program_joins_by_default_and_its_options_change_that() {
     let recording = Recording::of("dwarf,4096", &[shapes().to_str().unwrap(), "mutual", "500"]);
-    let data = recording.directory.path().join("perf.data");
-    let (folded, joined) = convert(&data, "stacks", "");
+    let (folded, joined) = convert(&recording, "stacks", "");
     let rooted = samples_in(&folded, |stack| stack.starts_with("_start;") && stack.contains(";main;"));
     assert!(rooted * 100 >= joined.total * 95 && joined.joined * 2 > joined.total, "{rooted} of {joined:?}");
 
-    let (unjoined, off) = convert(&data, "stacks", "--join-cache 0");
+    let (unjoined, off) = convert(&recording, "stacks", "--join-cache 0");
     assert_eq!((off.total, off.joined_frames), (joined.total, 0));
-    assert!(convert(&data, "stacks", "--join-frames 64").1.joined_frames == 0);
+    assert!(convert(&recording, "stacks", "--join-frames 64").1.joined_frames == 0);
 
     let mut depths = folded
         .lines()
         .map(|line| Vec::from_iter(line.split([';', ' ']).filter(|name| ["even", "odd"].contains(name))));
     assert!(depths.all(|names| names.windows(2).all(|pair| pair[0] != pair[1])), "the two must alternate");
 
-    let (both, _) = convert(&data, "stacks", "--keep-unjoined");
+    let (both, _) = convert(&recording, "stacks", "--keep-unjoined");
     let (originals, others): (Vec<_>, Vec<_>) =
         both.lines().partition(|line| line.starts_with("[unjoined];"));
     assert_eq!(others, Vec::from_iter(folded.lines()));
@@ -440,21 +430,21 @@ fn the_program_joins_by_default_and_its_options_change_that() {
 fn frame_pointer_chains_are_taken_as_they_come() {
     let binary = program("stacks", "gcc", &["-g", "-pthread", "-O0"]);
     let recording = Recording::of("fp", &[binary.to_str().unwrap(), "tree", "300"]);
-    let (folded, statistics) = convert(&recording.directory.path().join("perf.data"), "stacks", "");
+    let (folded, statistics) = convert(&recording, "stacks", "");
     let rooted = samples_in(&folded, |stack| stack.contains(";main;repeat;tree;split;split;"));
     assert!(rooted * 10 > statistics.total * 9 && statistics.joined_frames == 0, "{statistics:?}\n{folded}");
 }
 
 #[test]
 fn folded_stacks_have_inline_frames_and_demangled_names() {
-    let directory = TempDir::new().unwrap();
+    let scratch = Scratch::new();
     let source = "namespace geo { struct Shape { static inline __attribute__((always_inline)) void edge(volatile long &n) { while (n < 200000000) n = n + 1; }
         template <class T> __attribute__((noinline)) static T area(T) { volatile long n = 0; edge(n); return n; } }; }
         int main() { return geo::Shape::area(1) < 0; }";
-    std::fs::write(directory.path().join("app.cc"), source).unwrap();
-    run(Command::new(CLANG).args(["-O2", "-g", "app.cc", "-o", "app"]).current_dir(&directory));
-    let recording = Recording::of("dwarf,4096", &[directory.path().join("app")]);
-    let (folded, statistics) = convert(&recording.directory.path().join("perf.data"), "app", "");
+    scratch.write("app.cc", source.as_bytes());
+    scratch.shell(&format!("{CLANG} -O2 -g app.cc -o app"));
+    let recording = Recording::of("dwarf,4096", &[scratch.path("app")]);
+    let (folded, statistics) = convert(&recording, "app", "");
     let named = samples_in(&folded, |stack| stack.ends_with(";main;geo::Shape::area<int>;geo::Shape::edge"));
     assert!(named * 10 > statistics.total * 9, "{folded}");
 }

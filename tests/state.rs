@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use support::deploys::{
     Builds, Fed, GOOD, SECOND, THIN, build_in, files_below, life, recording, rolls, stored_percent,
 };
-use support::recorder::{Scratch, is_root};
+use support::recorder::{Scratch, ends_with, is_root};
 use support::run;
 use support::stream::{Loaded, add_samples, task};
 
@@ -104,6 +104,20 @@ fn a_failed_conversion_leaves_the_counts_as_they_were() {
     recording(&scratch, "unmapped", &[life(&app, 2, "hot_b", 300)]);
     assert!(scratch.expect(1, &format!("--resume {TEXT} unmapped"), &[]).contains("--min-mapped"));
     assert_eq!(stored(&scratch.path("out")), 500);
+}
+
+#[test]
+fn an_addition_that_gives_no_profile_is_not_stored_so_that_it_can_be_repeated() {
+    for addition in ["-o out --resume --input b", "merge out more -o out"] {
+        let (scratch, _) = with_app();
+        scratch.expect(0, "--input a", &[]);
+        run(&mut scratch.call("-o more --counts-only --input b"));
+        scratch.shell("objcopy --only-keep-debug app kept; strip app; rm out/app.afdo");
+        assert!(ends_with(1, &mut scratch.call(addition)).contains("debug information"));
+        assert_eq!(stored(&scratch.path("out")), 500, "{addition}");
+        run(scratch.call(addition).args(["--debug-dir", "."]));
+        assert_eq!(stored(&scratch.path("out")), 800, "{addition}");
+    }
 }
 
 #[test]
@@ -413,7 +427,7 @@ fn a_full_disk_keeps_the_last_good_files_and_the_counts() {
     fs::create_dir(scratch.path("disk")).unwrap();
     let script = r#"mount -t tmpfs -o size=256k small disk && exec "$0" --stdin --format llvm-text -o disk"#;
     let mut command = Command::new("unshare");
-    command.current_dir(&scratch.0).args(["--mount", "sh", "-c", script, env!("CARGO_BIN_EXE_afdo-live")]);
+    command.current_dir(&scratch.0).args(["--mount", "sh", "-c", script, support::AFDO_LIVE]);
     let mut fed = Fed::of(&scratch, &mut command);
     let disk = format!("/proc/{}/root{}", fed.process.pid(), scratch.path("disk").display());
     std::os::unix::fs::symlink(disk, scratch.path("out")).unwrap();

@@ -144,6 +144,58 @@ fn odd_entries_of_branch_stacks_are_dropped_and_counted() {
     assert!(said.lines().count() < 10, "{said}");
 }
 
+#[test]
+fn a_later_perfs_larger_attrs_and_unknown_features_change_nothing() {
+    const HEADER_ATTR: u32 = 64;
+    const HEADER_FEATURE: u32 = 80;
+    const ATTR: usize = 256;
+    let (app, mut records) = (Loaded::new(&busy(&[]), 0x10_0000), Encoder::default());
+    add_samples(records.mmap(task(7, 1), &app.mmap), task(7, 10), app.at("hot_a"), 300);
+    let usual = timer_stream().0;
+    let mut attr = usual[24..usual.len() - 8].to_vec();
+    attr.resize(ATTR, 0xa5);
+    attr[4..8].copy_from_slice(&(ATTR as u32).to_le_bytes());
+
+    let mut pipe = Encoder::pipe();
+    pipe.record(HEADER_ATTR, 0, |out| out.padded(&attr, 0).words([1]));
+    pipe.record(HEADER_FEATURE, 0, |out| out.words([200, u64::MAX])).padded(&records.0, 0);
+
+    // The header, the event's id, its attr, the records, and the table of features 63 and 200.
+    let (entry, size) = (ATTR as u64 + 16, records.0.len() as u64);
+    let mut file = Encoder(b"PERFILE2".to_vec());
+    file.words([104, entry, 112, entry, 112 + entry, size, 0, 0, 1 << 63, 0, 0, 1 << 8, 1]);
+    file.padded(&attr, 0).words([104, 8]).padded(&records.0, 0).words([0, 64, 8, 64]);
+
+    let [expected, from_pipe, from_file] = [[usual, records.0].concat(), pipe.0, file.0].map(|data| {
+        let scratch = Scratch::new();
+        scratch.expect(0, "--input", &[&scratch.write("data", &data)]);
+        (std::fs::read(scratch.out("busy.afdo")).unwrap(), scratch.summary()["warnings"].clone())
+    });
+    assert!(from_pipe == expected && from_file == expected);
+}
+
+#[test]
+fn a_long_recording_takes_no_more_memory_than_a_short_one() {
+    let (scratch, app) = (Scratch::new(), Loaded::new(&busy(&[]), 0x10_0000));
+    let peak_mib = |rounds: u64| {
+        let mut file = std::fs::File::create(scratch.path("data")).unwrap();
+        file.write_all(&timer_stream().mmap(task(7, 1), &app.mmap).0).unwrap();
+        for round in 1..=rounds {
+            let mut records = Encoder::default();
+            for n in 0..256 {
+                // As wide as a sample with a copy of the stack.
+                records.sample(task(7, round * 1000 + n), app.at("hot_a"), 1000, |out| out.padded(&[], 4096));
+            }
+            file.write_all(&records.round().0).unwrap();
+        }
+        let kib = scratch.shell(r#"command time -f %M -o peak "$0" -o out --input data 2>log; cat peak"#);
+        assert_eq!(scratch.binary("busy")["samples"], 256 * rounds);
+        kib.trim().parse::<u64>().unwrap() >> 10
+    };
+    let (short, long) = (peak_mib(30), peak_mib(300));
+    assert!(long < short + 32, "{short} MiB for 30 MiB of samples, and {long} MiB for 300");
+}
+
 /// What the decoder makes of `data` when it comes in pieces of `size` bytes.
 fn decode(data: &[u8], size: usize) -> (Vec<Vec<u8>>, bool) {
     let (mut decoder, mut pending, mut items) = (Decoder::new(Default::default(), 0), Vec::new(), Vec::new());

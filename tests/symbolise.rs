@@ -13,10 +13,9 @@ use afdo_live::binary::search::Search;
 use afdo_live::binary::symbols::Symbols;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use support::{CLANG, CLANG_FLAGS, program, run, shapes, shapes_by_unit};
+use support::{CLANG, CLANG_FLAGS, CLANGXX, program, run, shapes, shapes_by_unit};
 use tempfile::tempdir;
 
-const CLANGXX: &str = "clang++-22";
 const PROFILING: &str = "-fdebug-info-for-profiling";
 const LLD: &str = "-fuse-ld=lld-22";
 

@@ -146,7 +146,7 @@ fn the_targets_memory_never_reaches_the_disk_and_the_folder_is_closed_to_others(
     command.args([
         "-c",
         r#"umask 0; ulimit -Sc "$(ulimit -Hc)"; TMPDIR=$PWD exec "$0" -o out "$@""#,
-        env!("CARGO_BIN_EXE_afdo-live"),
+        support::AFDO_LIVE,
     ]);
     let recorder =
         Recorder::start(command.args(options.split(' ')).arg(target.pid()).current_dir(&scratch.0));

@@ -11,12 +11,6 @@ use support::compilers::rebuild;
 use support::recorder::{Recorder, Scratch, busy};
 use support::{CLANG, CLANG_FLAGS, Running, program, project, run};
 
-fn perf_record(options: &str) -> Command {
-    let mut perf = Command::new("perf");
-    perf.args(["record", "-q", "-N", "-e", "cpu-clock:u", "-F", "2000"]).args(options.split(' '));
-    perf
-}
-
 /// Has `record` profile a build of each compiler, and rebuilds with the file of that compiler's format.
 fn both_compilers_apply(record: impl Fn(&Scratch, &Path)) {
     let builds: [(_, PathBuf, _); 2] =
@@ -69,8 +63,8 @@ fn a_launched_command_ends_with_the_flag_to_use() {
 fn a_file_of_perfs_converts_compressed_or_not() {
     for options in ["-o perf.data", "-z -o perf.data", "--buildid-mmap --call-graph dwarf -o perf.data"] {
         both_compilers_apply(|scratch, binary| {
-            run(perf_record(options)
-                .current_dir(&scratch.0)
+            run(scratch
+                .perf(&format!("-F 2000 {options}"))
                 .arg("--user-callchains")
                 .arg(binary)
                 .args(["a", "b"]));
@@ -83,7 +77,7 @@ fn a_file_of_perfs_converts_compressed_or_not() {
 fn perfs_stream_rolls_while_perf_runs_and_survives_ctrl_c() {
     both_compilers_apply(|scratch, binary| {
         // A small buffer makes perf pass its samples on soon.
-        let mut perf = perf_record("-m 2 -o -");
+        let mut perf = scratch.perf("-F 2000 -m 2 -o -");
         let mut perf =
             Running::start(perf.arg(binary).arg("forever").stdout(Stdio::piped()).process_group(0));
         let group = perf.0.id() as i32;
@@ -102,10 +96,9 @@ fn perfs_stream_rolls_while_perf_runs_and_survives_ctrl_c() {
 #[test]
 fn every_sample_field_leaves_the_count_as_perf_has_it() {
     let scratch = Scratch::new();
-    let fields = "-d -W -T -P -R --sample-cpu --sample-identifier --code-page-size --data-page-size --transaction \
+    let fields = "-F 2000 -d -W -T -P -R --sample-cpu --sample-identifier --code-page-size --data-page-size --transaction \
                   --switch-events --user-callchains --call-graph dwarf,512 --intr-regs=ax,ip -e {task-clock,page-faults}:uS -o perf.data";
-    let words: Vec<_> = fields.split_whitespace().collect();
-    run(perf_record(&words.join(" ")).current_dir(&scratch.0).arg(busy(&[])).args(["a", "b"]));
+    run(scratch.perf(fields).arg(busy(&[])).args(["a", "b"]));
     scratch.expect(0, "--format llvm-text --input perf.data", &[]);
     let statistics =
         run(Command::new("perf").args(["report", "--stats", "-i"]).arg(scratch.path("perf.data")));
@@ -126,7 +119,7 @@ fn every_sample_field_leaves_the_count_as_perf_has_it() {
 #[test]
 fn a_file_arrives_whole_through_a_pipe() {
     let scratch = Scratch::new();
-    run(perf_record("-o perf.data").current_dir(&scratch.0).arg(busy(&[])).arg("a"));
+    run(scratch.perf("-F 2000 -o perf.data").arg(busy(&[])).arg("a"));
     scratch.expect(0, "--input perf.data", &[]);
     let (from_file, samples) =
         (std::fs::read(scratch.out("busy.afdo")).unwrap(), scratch.summary()["samples"].clone());
@@ -152,17 +145,17 @@ fn a_command_keeps_its_limits_and_ignored_signals() {
     let probe = "ulimit -Sn; trap -p; grep SigBlk /proc/self/status; ls /proc/self/fd";
     let scratch = Scratch::new();
     let under = |prefix: &str| {
-        let script =
-            format!("trap '' HUP PIPE; ulimit -Sn 300; {prefix} bash -c \"{probe}\" 2>/dev/null; true");
-        run(Command::new("bash").current_dir(&scratch.0).args(["-c", &script]))
+        scratch.shell(&format!(
+            "trap '' HUP PIPE; ulimit -Sn 300; {prefix} bash -c \"{probe}\" 2>/dev/null || true"
+        ))
     };
-    assert_eq!(under(&format!("{} --", env!("CARGO_BIN_EXE_afdo-live"))), under(""));
+    assert_eq!(under("\"$0\" --"), under(""));
 }
 
 #[test]
 fn a_commands_status_is_seen_even_if_sigchld_was_ignored() {
     let mut env = Command::new("env");
-    env.args(["--ignore-signal=CHLD", env!("CARGO_BIN_EXE_afdo-live"), "-q", "--", "sh", "-c", "exit 7"]);
+    env.args(["--ignore-signal=CHLD", support::AFDO_LIVE, "-q", "--", "sh", "-c", "exit 7"]);
     let scratch = Scratch::new();
     assert_eq!(Running::start(env.current_dir(&scratch.0)).exit_code(), Some(7));
 }

@@ -234,10 +234,15 @@ impl Sampler {
                 feed.push(stamp, record);
             });
         }
-        if throttled
-            && self
-                .backed_off
-                .is_none_or(|(times, then)| times < MAX_BACK_OFFS && then.elapsed() > BACK_OFF_INTERVAL)
+        if throttled {
+            self.back_off(feed);
+        }
+    }
+
+    fn back_off(&mut self, feed: &mut Feed) {
+        if self
+            .backed_off
+            .is_none_or(|(times, then)| times < MAX_BACK_OFFS && then.elapsed() > BACK_OFF_INTERVAL)
         {
             self.halve_rate();
             feed.warn("the kernel throttled sampling, so the rate was lowered where it can be, and counts are weighted to match. Ask for less with -F or -c".into());
@@ -356,4 +361,40 @@ fn slots(events: &[(u16, perf_event_attr, &Counter)], machine: &Machine) -> Vec<
         slot.attr.read_format = if counts_losses { sys::PERF_FORMAT_LOST.into() } else { 0 };
     }
     slots
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::source::plan::{CallGraph, Rate};
+
+    /// No timer can be made to exceed the kernel's default limit, so this starts from the answer to it.
+    #[test]
+    fn a_burst_of_throttling_halves_the_rate_once_and_is_reported() {
+        let sampling = Sampling {
+            events: vec!["cpu-clock:u".into()],
+            rate: Some(Rate::Frequency(2000)),
+            call_graph: Some(CallGraph::None),
+            ..Sampling::default()
+        };
+        let machine = Machine::read();
+        let plan = &plan::plans(&machine, &sampling).unwrap()[0];
+        let mut sampler =
+            Sampler::new(plan, &sampling, Density { launched: false, tracing: false }, &machine).unwrap();
+        let [pid, tid] = [nix::unistd::getpid(), nix::unistd::gettid()].map(|id| id.as_raw() as u32);
+        sampler.watch(Scope::Thread(Pid(pid), Tid(tid))).unwrap();
+        let (messages, _receiver) = crossbeam_channel::unbounded();
+        let (mut feed, _remote) = Feed::new(messages, crossbeam_channel::never()).unwrap();
+        (0..3).for_each(|_| sampler.back_off(&mut feed));
+        assert!(feed.report.warnings[0].contains("throttled"));
+
+        let used = || Duration::from(nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
+        let end = used() + Duration::from_millis(200);
+        while used() < end {
+            (0..100_000).for_each(|n| _ = std::hint::black_box(n));
+        }
+        let mut samples = 0;
+        sampler.sweep(&mut feed, |_, _| samples += 1);
+        assert!((140..280).contains(&samples), "{samples} samples in 0.2 s");
+    }
 }

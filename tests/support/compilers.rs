@@ -34,11 +34,12 @@ pub struct Applied {
     pub output: String,
     /// The folder that holds the new program, which is called `rebuilt`.
     pub folder: TempDir,
+    marker: &'static str,
 }
 
 impl Applied {
     /// A record is applied if one of its larger counts is among the numbers that follow `marker`.
-    pub fn new(records: Vec<Record>, output: String, marker: &str, folder: TempDir) -> Self {
+    pub fn new(records: Vec<Record>, output: String, marker: &'static str, folder: TempDir) -> Self {
         let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
         let seen: BTreeSet<u64> = output.split(marker).skip(1).filter_map(number).collect();
         let is_near = |count: u64, parts: u64| {
@@ -66,7 +67,12 @@ impl Applied {
         }
         missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
         let total = weight + missed.iter().map(|(_, sum)| sum).sum::<u64>();
-        Self { percent: 100.0 * weight as f64 / total as f64, names, missed, output, folder }
+        Self { percent: 100.0 * weight as f64 / total as f64, names, missed, output, folder, marker }
+    }
+
+    /// What the same output shows of other `records`.
+    pub fn of(self, records: Vec<Record>) -> Self {
+        Self::new(records, self.output, self.marker, self.folder)
     }
 
     /// Fails unless at least `percent` of the weight was applied.

@@ -13,7 +13,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output};
 use std::time::{Duration, Instant};
 
+pub const AFDO_LIVE: &str = env!("CARGO_BIN_EXE_afdo-live");
 pub const CLANG: &str = "clang-22";
+pub const CLANGXX: &str = "clang++-22";
 
 /// The flags that the docs recommend for a build to be profiled with Clang.
 pub const CLANG_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fdebug-info-for-profiling"];
@@ -52,7 +54,13 @@ pub fn program(name: &str, compiler: &str, flags: &[impl AsRef<OsStr>]) -> PathB
 
 /// Records `command` with true branch stacks into `data`. `options` are those of `branch-data.c`.
 pub fn record_branches(data: &Path, options: &[&str], command: &[impl AsRef<OsStr>]) {
-    run(Command::new(program("branch-data", "gcc", &["-lunicorn"])).args(options).arg(data).args(command));
+    run(branch_recorder(data, options).args(command));
+}
+
+fn branch_recorder(data: &Path, options: &[&str]) -> Command {
+    let mut recorder = Command::new(program("branch-data", "gcc", &["-lunicorn"]));
+    recorder.args(options).arg(data);
+    recorder
 }
 
 /// The percentage by which two LLVM profiles are similar, as LLVM measures it.

@@ -5,10 +5,18 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::recorder::Scratch;
-use super::{output, program, project, run};
+use super::{branch_recorder, output, project, run};
 
 /// Everything lies in one scratch folder, where the program is called `app`.
 pub struct Recorded(Scratch);
+
+impl std::ops::Deref for Recorded {
+    type Target = Scratch;
+
+    fn deref(&self) -> &Scratch {
+        &self.0
+    }
+}
 
 impl Recorded {
     /// Holds a copy of `binary`, and no recording yet.
@@ -22,8 +30,8 @@ impl Recorded {
     pub fn new(binary: &Path, arguments: &[impl AsRef<OsStr>]) -> Self {
         const BYTES_OF_1000_SAMPLES: u64 = 816_000;
         let recorded = Self::empty(binary);
-        let mut command = Command::new(program("branch-data", "gcc", &["-lunicorn"]));
-        command.args(["-n", "1000"]).arg(recorded.data()).arg(recorded.binary()).args(arguments);
+        let mut command = branch_recorder(&recorded.data(), &["-n", "1000"]);
+        command.arg(recorded.binary()).args(arguments);
         // On a loaded machine a short program can end before the recorder gets its turn.
         let is_enough = |_| {
             output(&mut command).status.success()
@@ -37,10 +45,6 @@ impl Recorded {
     pub fn training(binary: &Path) -> Self {
         let input = if binary.ends_with("lua") { "lua/train.lua" } else { "sqlite/train.sql" };
         Self::new(binary, &[project("tests/programs").join(input)])
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path(name)
     }
 
     pub fn binary(&self) -> PathBuf {

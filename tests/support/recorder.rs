@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Running, output, program, run, wait_for};
+use super::{AFDO_LIVE, Running, output, program, run, wait_for};
 
 /// `tests/programs/busy.c`, built by GCC with `flags` added.
 pub fn busy(flags: &[&str]) -> PathBuf {
@@ -29,6 +29,15 @@ pub fn is_root() -> bool {
         say_not_run("needs root");
         false
     }
+}
+
+/// Runs a command that must end with `status`, and gives its standard error.
+#[track_caller]
+pub fn ends_with(status: i32, command: &mut Command) -> String {
+    let done = output(command);
+    let said = String::from_utf8_lossy(&done.stderr).into_owned();
+    assert_eq!(done.status.code(), Some(status), "{command:?}:\n{said}");
+    said
 }
 
 /// A program that prints a line whenever it waits for a byte.
@@ -81,20 +90,51 @@ impl Scratch {
         self.path(name)
     }
 
-    /// afdo-live with the words of `options`, run from the scratch folder.
-    pub fn command(&self, options: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
-        command.current_dir(&self.0).args(["-o", "out"]).args(options.split_whitespace());
+    /// A command that runs in the scratch folder, and sees none of the user's caches or debuginfod servers.
+    pub fn tool(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        for variable in ["XDG_CACHE_HOME", "PERF_BUILDID_DIR", "DEBUGINFOD_CACHE_PATH", "DEBUGINFOD_URLS"] {
+            command.env_remove(variable);
+        }
+        command.env("HOME", self.path("home")).current_dir(&self.0);
         command
+    }
+
+    /// Bash with `script`, in which `$0` is afdo-live.
+    pub fn script(&self, script: &str) -> Command {
+        let mut command = self.tool("bash");
+        command.args(["-ec", script, AFDO_LIVE]);
+        command
+    }
+
+    /// Runs such a script, which must succeed.
+    pub fn shell(&self, script: &str) -> String {
+        run(&mut self.script(script))
+    }
+
+    /// `perf record` on the timer, with the words of `options`.
+    pub fn perf(&self, options: &str) -> Command {
+        let mut perf = self.tool("perf");
+        perf.args(["record", "-q", "-N", "-e", "cpu-clock:u"]).args(options.split_whitespace());
+        perf
+    }
+
+    /// afdo-live with exactly the words of `options`.
+    pub fn call(&self, options: &str) -> Command {
+        let mut command = self.tool(AFDO_LIVE);
+        command.args(options.split_whitespace());
+        command
+    }
+
+    /// afdo-live with the words of `options`, writing to `out`.
+    pub fn command(&self, options: &str) -> Command {
+        self.call(&format!("-o out {options}"))
     }
 
     /// Runs afdo-live, which must end with `status`, and gives what it said.
     #[track_caller]
     pub fn expect(&self, status: i32, options: &str, more: &[&dyn AsRef<OsStr>]) -> String {
-        let done = output(self.command(options).args(more));
-        let said = String::from_utf8_lossy(&done.stderr).into_owned();
-        assert_eq!(done.status.code(), Some(status), "afdo-live {options}:\n{said}");
-        said
+        ends_with(status, self.command(options).args(more))
     }
 
     /// Attaches to `target`, and returns once it is being recorded.
@@ -116,8 +156,7 @@ impl Scratch {
 
     /// What `afdo-live report` prints of the output folder.
     pub fn report(&self, options: &str) -> String {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_afdo-live"));
-        run(command.current_dir(&self.0).args(["report", "out"]).args(options.split_whitespace()))
+        run(&mut self.call(&format!("report out {options}")))
     }
 
     /// The summary's most sampled entry for the binaries called `name`.
