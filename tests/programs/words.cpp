@@ -20,21 +20,20 @@ private:
     std::map<std::string, long> counts;
 };
 
-// The first argument is the number of turns, in fours.
+// The first argument is the number of turns, in eights.
 int main(int count, char **arguments) {
     Index index;
     std::vector<std::string> words;
-    for (unsigned word = 0; word < 300; word++)
+    for (unsigned word = 0; word < 300; word++) {
         words.push_back(std::to_string(word * 2654435761u % 1000));
-    for (long turn = std::stol(arguments[count - 1]) * 4; turn > 0; turn--) {
+        if (word % 4 != 0)
+            index.add(words.back());
+    }
+    for (long turn = std::stol(arguments[count - 1]) * 8; turn > 0; turn--) {
         std::vector<long> counts;
-        for (const auto &word : words) {
-            if (turn % 4 == 0)
-                index.add(word);
+        for (const auto &word : words)
             counts.push_back(index.count(word) * (word[0] + turn) % 101);
-        }
-        std::sort(counts.begin(), counts.end(), [](long one, long other) { return one > other; });
-        sink = counts[7];
+        sink = *std::max_element(counts.begin(), counts.end(), [](long one, long other) { return one > other; });
     }
     return 0;
 }
