@@ -18,7 +18,7 @@ use crate::trace::{self, Trace, Tracer};
 const QUEUE: usize = 256;
 
 /// The share of the target's time that the samples beside the traces take when attached, with a margin.
-const SAMPLES_COST: f64 = 0.004;
+const SAMPLES_COST: f64 = 0.0028;
 
 /// The frame pointer, the stack pointer and the instruction pointer, in perf's numbering for x86.
 const REGISTERS: u64 = 0b111 << 6;

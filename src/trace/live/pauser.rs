@@ -34,7 +34,7 @@ const FULL_RATE_THREADS: u32 = 8;
 /// The length of a trace, in the interpreter's units, is what keeps the median pause at this.
 const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
 /// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
-const LENGTHS: RangeInclusive<u32> = 2500..=7500;
+const LENGTHS: RangeInclusive<u32> = 3500..=7500;
 /// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
 const TYPICAL_CYCLES: f64 = 2500.0;
 /// The CPU time from opening a window to the pause.
@@ -180,8 +180,11 @@ impl Pauser {
     fn schedule(&mut self, tid: Tid, delay: Duration) {
         self.random += 1;
         let random = foldhash::quality::FixedState::default().hash_one(self.random);
+        self.enqueue(tid, Instant::now() + delay.mul_f64(0.75 + (random % 1024) as f64 / 2048.0));
+    }
+
+    fn enqueue(&mut self, tid: Tid, due: Instant) {
         if let Some(thread) = self.threads.peek_mut(&tid) {
-            let due = Instant::now() + delay.mul_f64(0.75 + (random % 1024) as f64 / 2048.0);
             if let Some(earlier) = thread.due.replace(due) {
                 self.queue.remove(&(earlier, tid));
             }
@@ -195,7 +198,11 @@ impl Pauser {
         thread.due = None;
         let next = thread.look(interval);
         let share = interval / FULL_RATE_THREADS;
-        let gap = if matches!(next, Next::Pause { .. }) { share.max(self.mean_cost * 2) } else { share / 8 };
+        let gap = match next {
+            Next::Pause { .. } if thread.owed > 1 => self.mean_cost * 2,
+            Next::Pause { .. } => (share * thread.burst).max(self.mean_cost * 2),
+            _ => share / 8,
+        };
         self.next_look = Instant::now() + gap.clamp(PERIOD * 2, WINDOW_LIFE);
         match next {
             Next::Pause { signal, clock } => self.open(tid, signal, clock),
@@ -296,6 +303,7 @@ impl Pauser {
         thread.charge(times.run, interval);
         // After a stop for any other reason, the next trace stands for this time too.
         let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::ZERO };
+        let (burst, owed) = (thread.burst, thread.owed);
         self.ledger.pause(pause, cost, run);
         if let Some(traced) = traced {
             // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
@@ -307,7 +315,11 @@ impl Pauser {
         }
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
-            None => self.schedule(tid, interval.saturating_sub(period)),
+            None if owed > 0 => {
+                let first = self.queue.first().map_or(opened, |&(due, _)| due.min(opened));
+                self.enqueue(tid, first - PERIOD);
+            }
+            None => self.schedule(tid, (interval * burst).saturating_sub(period)),
         }
         closed
     }

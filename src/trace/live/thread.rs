@@ -18,6 +18,11 @@ const CLOCK_LAG: Duration = Duration::from_millis(4);
 /// A thread that has not run for this long is left alone until a sample finds it running.
 const IDLE: Duration = Duration::from_millis(250);
 
+/// Pauses that are further apart than this find the caches cold, and get half as far in the same time.
+/// So a long-lived thread has them in bursts.
+const COOLING: Duration = Duration::from_millis(4);
+const BURST: u32 = 4;
+
 /// What to do after a look at a thread.
 pub(super) enum Next {
     Pause { signal: libc::c_int, clock: Clock },
@@ -39,6 +44,9 @@ pub(super) struct Thread {
     pub blocks_briefly: bool,
     /// The pauses that it has had.
     pub pauses: u64,
+    /// The pauses of its latest burst, and those of them that are still to come.
+    pub burst: u32,
+    pub owed: u32,
     pub status: Status,
     /// Its CPU time at the last look, and when that last rose.
     run: Option<(Duration, Instant)>,
@@ -62,6 +70,8 @@ impl Thread {
             hears_ignored_signals: false,
             blocks_briefly: false,
             pauses: 0,
+            burst: 1,
+            owed: 0,
             status: Status::default(),
             run: None,
             accounted: Duration::ZERO,
@@ -91,7 +101,7 @@ impl Thread {
         }
         let wait =
             |time: Duration| if idle_for > IDLE { Next::Rest } else { Next::LookIn(time.max(idle_for / 4)) };
-        if self.earned_at > times.run + CLOCK_LAG {
+        if self.owed == 0 && self.earned_at > times.run + CLOCK_LAG {
             return wait(interval.min(self.earned_at - times.run - CLOCK_LAG).max(interval / 4));
         }
 
@@ -114,7 +124,13 @@ impl Thread {
             Ok(_) if !self.mask_seen => {
                 wait(interval.min(PROBATION_GAP * self.looks.min(1000) / PROBATION_LOOKS))
             }
-            Ok(signal) if status.runnable => Next::Pause { signal, clock },
+            Ok(signal) if status.runnable => {
+                if self.owed == 0 {
+                    self.burst = if interval > COOLING && self.pauses >= BURST.into() { BURST } else { 1 };
+                    self.owed = self.burst;
+                }
+                Next::Pause { signal, clock }
+            }
             Ok(_) => wait(interval / 2),
         }
     }
@@ -177,17 +193,20 @@ impl Thread {
 
     /// Starts again as if newly seen. Timer samples stand for the time in between.
     pub fn start_over(&mut self) {
-        (self.run, self.blocked, self.looks, self.mask_seen) = (None, 0, 0, false);
+        (self.run, self.blocked, self.looks, self.mask_seen, self.owed) = (None, 0, 0, false, 0);
     }
 
     /// Charges it for a pause at CPU time `run`.
     pub fn charge(&mut self, run: Duration, interval: Duration) {
         self.pauses += 1;
+        self.owed = self.owed.saturating_sub(1);
         self.earned_at = (self.earned_at + interval).max(run);
     }
 
-    /// Takes the CPU time up to `run` that no trace stands for yet.
+    /// Takes one pause's share of the CPU time up to `run` that no trace stands for yet.
     pub fn account(&mut self, run: Duration) -> Duration {
-        run.saturating_sub(std::mem::replace(&mut self.accounted, run))
+        let share = run.saturating_sub(self.accounted) / (self.owed + 1);
+        self.accounted += share;
+        share
     }
 }
