@@ -239,6 +239,9 @@ impl<'a> Builder<'a> {
             let head = firsts[index].map_or(0, |(_, count)| count);
             let caller = &mut bodies[caller];
             if let Some(record) = node.fallback.filter(|_| node.split.is_none() && head > 0) {
+                // The first instruction may have been hoisted out of the caller's loop.
+                let head =
+                    body.lines.get(&Location::default()).map_or(head, |opening| opening.count.max(head));
                 caller.lines.entry(location).or_insert(Line { count: head, ..Line::default() });
                 add_record(profile, &record, head, body.clone());
             }
