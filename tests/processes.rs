@@ -98,9 +98,11 @@ fn mappings_are_read_again_after_their_records_were_lost() {
     let first = scratch.copy(&busy(&["-no-pie"]), "first");
     scratch.copy(&busy(&["-no-pie", "-O1"]), "second");
     // Its own CPU's ring is the one to overflow, and samples without stacks leave no room for a mapping.
+    // Without randomisation, no sample at an unknown address gives the change away.
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
     let steps = "wait a a a a a a a a exec ./second wait b wait".split(' ');
-    let mut target = Stepped::start(scratch.tool("taskset").args(["-c", &cpu]).arg(first).args(steps));
+    let mut target =
+        Stepped::start(scratch.tool("taskset").args(["-c", &cpu, "setarch", "-R"]).arg(first).args(steps));
     let recorder = scratch.attach(&target.0, "-F 40000 --call-graph none --format llvm-text");
     recorder.0.signal(Signal::SIGSTOP);
     target.resume();
