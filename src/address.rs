@@ -51,6 +51,12 @@ pub struct Pid(pub u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tid(pub u32);
 
+impl From<Tid> for nix::unistd::Pid {
+    fn from(tid: Tid) -> Self {
+        Self::from_raw(tid.0 as i32)
+    }
+}
+
 /// One taken branch of a running thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Branch {

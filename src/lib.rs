@@ -18,6 +18,7 @@ pub mod log_output;
 pub mod manual;
 pub mod merge;
 mod message;
+mod open_event;
 pub mod output;
 pub mod perf;
 pub mod pipeline;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,18 +10,8 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr, perf_event_mmap_page};
 
 use super::plan::blank_attr;
+use crate::open_event::open_event;
 use crate::perf::record::Header;
-
-/// Opens an event on a thread (0 for our own) or, with `PERF_FLAG_PID_CGROUP`, on a cgroup's descriptor.
-pub fn open_event(attr: &perf_event_attr, target: i32, cpu: i32, flags: u32) -> io::Result<OwnedFd> {
-    let (mut attr, flags) = (*attr, flags | sys::PERF_FLAG_FD_CLOEXEC);
-    // SAFETY: `attr` is whole and states its own size.
-    match unsafe { perf_event_open_sys::perf_event_open(&mut attr, target, cpu, -1, flags.into()) } {
-        ..0 => Err(io::Error::last_os_error()),
-        // SAFETY: the call has just made this descriptor, and nothing else has it.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
-}
 
 /// An event that counts nothing.
 pub fn dummy_attr() -> perf_event_attr {

@@ -45,8 +45,6 @@ pub struct Trace<'a> {
     pub cpu_time: u64,
     /// That time, corrected for the trace's length.
     pub weight: u64,
-    /// Where the thread was paused.
-    pub start: RuntimeAddress,
     /// Where the trace ends: the last branch's target, or an instruction that follows it without a branch.
     pub end: RuntimeAddress,
     /// Oldest first, and at least one.

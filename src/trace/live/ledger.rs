@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::address::Pid;
-use crate::trace::{Refusal, Statistics};
+use crate::trace::{End, Refusal, Statistics};
 
 #[derive(Default)]
-pub(super) struct Totals {
-    pub statistics: Statistics,
+struct Totals {
+    statistics: Statistics,
     /// Pauses by their microseconds, cut to six significant bits, which leaves under 2,000 keys.
     pauses: BTreeMap<u64, u64>,
     lost: Duration,
@@ -20,7 +19,7 @@ pub(super) struct Totals {
 pub(super) struct Ledger(Arc<Mutex<Totals>>);
 
 impl Ledger {
-    pub fn totals(&self) -> MutexGuard<'_, Totals> {
+    fn totals(&self) -> MutexGuard<'_, Totals> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -35,8 +34,15 @@ impl Ledger {
         totals.run += run;
     }
 
-    pub fn refuse(&self, pid: Pid, refusal: Refusal) {
-        log::debug!("no traces for now in process {}: {refusal}", pid.0);
+    /// Counts a trace, unless it has no branches, and how it ended.
+    pub fn trace(&self, branches: usize, early_end: Option<End>) {
+        let statistics = &mut self.totals().statistics;
+        statistics.traces += u64::from(branches > 0);
+        statistics.branches += branches as u64;
+        early_end.into_iter().for_each(|end| *statistics.early_ends.entry(end).or_default() += 1);
+    }
+
+    pub fn refuse(&self, refusal: Refusal) {
         *self.totals().statistics.left_to_samples.entry(refusal).or_default() += 1;
     }
 

@@ -1,11 +1,13 @@
 //! Traces the threads of running processes.
 //!
 //! `vet` admits the process of each thread that a sample finds busy, on a thread of its own since that
-//! reads large files. `pauser` then opens a `window` on the thread whenever its budget allows.
+//! reads large files. `pauser` then opens a `window` on the thread whenever its budget allows, and
+//! `scribe` makes the trace.
 
 mod alarm;
 mod ledger;
 mod pauser;
+mod scribe;
 mod task;
 mod thread;
 mod undo;
@@ -20,6 +22,7 @@ use crossbeam_channel::{Sender, bounded};
 use self::alarm::Suspension;
 use self::ledger::Ledger;
 use self::pauser::{Pauser, Shift};
+use self::scribe::Scribe;
 use self::task::Task;
 use self::vet::Vetter;
 use super::{Settings, Statistics, Trace};
@@ -60,7 +63,8 @@ impl Tracer {
                 }
             }
         };
-        let mut pauser = Pauser::new(settings, admitted, Box::new(sink), ledger.clone());
+        let scribe = Scribe::new(settings.call_stacks, Box::new(sink), ledger.clone());
+        let mut pauser = Pauser::new(settings.budget, admitted, scribe, ledger.clone());
         let pause = move || {
             if let Err(error) = run_shifts(&mut pauser) {
                 log::warn!("software traces have ended, and timer samples go on: {error}");

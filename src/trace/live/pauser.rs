@@ -1,4 +1,4 @@
-//! Chooses which thread to pause and when, keeps the pauses within the budget, and weighs each trace.
+//! Chooses which thread to pause and when, and keeps the pauses within the budget.
 //!
 //! A trace stands for its thread's CPU time since the pause before, so the counts stay in proportion
 //! whatever the rate of pauses, and however the threads share it.
@@ -6,37 +6,29 @@
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, TryRecvError};
 use lru::LruCache;
 use nix::errno::Errno;
-use nix::time::{ClockId, clock_gettime};
 
 use super::alarm::{Alarm, Suspension};
 use super::ledger::Ledger;
+use super::scribe::{Draft, Scribe};
 use super::task::{Clock, Task, signals};
 use super::thread::{Next, Thread};
 use super::undo;
 use super::vet::Process;
 use super::window::{self, Report, Stop, Window};
-use crate::address::{RuntimeAddress, Tid};
-use crate::trace::x86::{Interpreter, Outcome, Registers};
-use crate::trace::{End, MAX_STACK_BYTES, Refusal, Settings, Stack, Trace};
+use crate::address::Tid;
+use crate::trace::Refusal;
 
 const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Windows overlap only while their threads sleep or wait for a CPU. Each holds two descriptors.
 const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
-/// The length of a trace, in the interpreter's units, is what keeps the median pause at this.
-const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
-/// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
-const LENGTHS: RangeInclusive<u32> = 3500..=7500;
-/// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
-const TYPICAL_CYCLES: f64 = 2500.0;
 /// The CPU time from opening a window to the pause.
 const PERIOD: Duration = Duration::from_micros(100);
 /// The same for a first window that listens for ignored signals before a pause could divert one.
@@ -57,10 +49,21 @@ pub(super) enum Shift {
     Finished,
 }
 
+/// One stop of a thread.
+struct Pause {
+    stop: Stop,
+    /// How long the thread stood still, and all that it lost.
+    length: Duration,
+    cost: Duration,
+    /// Its CPU time then.
+    at: Duration,
+}
+
 pub(super) struct Pauser {
-    settings: Settings,
+    /// The time that a thread may lose, as a share of its CPU time.
+    budget: f64,
     admitted: Receiver<(Task, Arc<Process>)>,
-    sink: Box<dyn FnMut(&Trace) + Send>,
+    scribe: Scribe,
     ledger: Ledger,
     threads: LruCache<Tid, Thread>,
     /// One entry for each thread that has a `due` time.
@@ -71,32 +74,26 @@ pub(super) struct Pauser {
     next_look: Instant,
     /// What a thread loses to one pause, averaged over the last few dozen.
     mean_cost: Duration,
-    length: u32,
-    interpreter: Interpreter,
-    stack: Box<[u8]>,
     random: u64,
 }
 
 impl Pauser {
     pub fn new(
-        settings: Settings,
+        budget: f64,
         admitted: Receiver<(Task, Arc<Process>)>,
-        sink: Box<dyn FnMut(&Trace) + Send>,
+        scribe: Scribe,
         ledger: Ledger,
     ) -> Self {
         Self {
-            settings,
+            budget,
             admitted,
-            sink,
+            scribe,
             ledger,
             threads: LruCache::new(MAX_THREADS),
             queue: BTreeSet::new(),
             windows: Vec::new(),
             next_look: Instant::now(),
             mean_cost: Duration::from_micros(300),
-            length: *LENGTHS.start(),
-            interpreter: Interpreter::default(),
-            stack: vec![0; MAX_STACK_BYTES].into(),
             random: 0,
         }
     }
@@ -154,7 +151,7 @@ impl Pauser {
 
     /// The CPU time between two pauses of a thread.
     fn interval(&self) -> Duration {
-        self.mean_cost.div_f64(self.settings.budget)
+        self.mean_cost.div_f64(self.budget)
     }
 
     fn admit(&mut self, task: Task, process: Arc<Process>) {
@@ -216,7 +213,7 @@ impl Pauser {
     fn open(&mut self, tid: Tid, signal: libc::c_int, clock: Clock) {
         let Some(thread) = self.threads.peek(&tid) else { return };
         let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { PERIOD };
-        self.interpreter.prepare(thread.process.space);
+        self.scribe.prepare(thread.process.space);
         match Window::open(thread.task, clock, signal, period) {
             Ok(window) => self.windows.push((window, Instant::now() + WINDOW_LIFE)),
             Err(Some(refusal)) => self.refuse(tid, refusal),
@@ -228,7 +225,7 @@ impl Pauser {
     fn refuse(&mut self, tid: Tid, refusal: Refusal) {
         let Some(thread) = self.threads.peek_mut(&tid) else { return };
         if thread.refusal.replace(refusal) != Some(refusal) {
-            self.ledger.refuse(thread.task.pid, refusal);
+            self.ledger.refuse(refusal);
         }
         thread.start_over();
         let seconds =
@@ -256,72 +253,89 @@ impl Pauser {
         let noticed = Instant::now();
         // A thread that execs takes over the id of its process.
         let execs = code >> 8 == libc::PTRACE_EVENT_EXEC;
-        let stopped = nix::unistd::Pid::from_raw(tid.0 as i32);
-        let former = if execs { Tid(nix::sys::ptrace::getevent(stopped)? as u32) } else { tid };
+        let former = if execs { Tid(nix::sys::ptrace::getevent(tid.into())? as u32) } else { tid };
         let index = self.windows.iter().position(|(window, _)| window.task.tid == former);
         let (mut window, _) = self.windows.swap_remove(index.ok_or(Errno::ESRCH)?);
         window.task.tid = tid;
 
-        let (task, stop) = (window.task, window.classify(code));
+        let stop = window.classify(code);
         let (used, times) = (window.used(), window.clock.read());
-        let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
-        let (mut traced, mut refusal) = (None, None);
-        match stop {
-            // The timer fired while the signal was blocked, and a wait with a mask of its own let it in.
-            Stop::Timer if undo::interruption(task) => {
-                self.threads.peek_mut(&former).into_iter().for_each(|thread| thread.blocks_briefly = true);
-                refusal = Some(Refusal::NoQuietSignal);
-            }
-            // A timer that had to fire twice first found the thread in the kernel. A trace from here
-            // would credit the code after a system call with the call's time.
-            Stop::Timer if used < window.period * 2 => match self.interpret(task) {
-                Err(Errno::ENOEXEC) => refusal = Some(Refusal::Not64Bit),
-                result => traced = result.ok(),
-            },
-            Stop::Signal(signal) => refusal = self.hear(task, signal),
-            Stop::Continued => refusal = self.hear(task, libc::SIGCONT),
-            Stop::Exec => drop(undo::lost_privileges(task)),
-            Stop::Timer | Stop::JobControl => {}
-        }
+        let (draft, refusal) = self.handle(&window, stop, used);
         let closed = window.close(stop);
-        let Window { opened, period, times_before: before, .. } = window;
-
-        // The thread stood still for all of the window in which it neither ran nor waited for a CPU,
-        // unless it also slept. This counts the time that we took to wake up.
-        let (served, span) = (noticed.elapsed(), opened.elapsed());
+        let (served, span) = (noticed.elapsed(), window.opened.elapsed());
+        let Window { task, period, times_before, .. } = window;
         drop(window);
-        let Some((times, thread)) = times.zip(self.threads.peek_mut(&former)).filter(|_| !execs) else {
+
+        let Some((times, thread)) = times.zip(self.threads.peek(&former)).filter(|_| !execs) else {
             self.threads.pop(&former);
             return closed;
         };
+        // The thread stood still for all of the window in which it neither ran nor waited for a CPU,
+        // unless it also slept. This counts the time that we took to wake up.
         let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
-        let busy = used + times.waited.saturating_sub(before.waited);
-        let pause = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
-        let cost = pause + interrupts_cost(used, period) + RESUME_COST + AFTERMATH;
-        self.mean_cost = (self.mean_cost * 31 + cost) / 32;
-        let interval = self.mean_cost.div_f64(self.settings.budget);
-        thread.charge(times.run, interval);
-        // After a stop for any other reason, the next trace stands for this time too.
-        let run = if stop == Stop::Timer { thread.account(times.run) } else { Duration::ZERO };
-        let (burst, owed) = (thread.burst, thread.owed);
-        self.ledger.pause(pause, cost, run);
-        if let Some(traced) = traced {
-            // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
-            self.deliver(task, time, run.min(interval * 64), traced);
-            // Equal steps up and down settle where half of the pauses are longer.
-            let step = self.length / 32;
-            let length = if pause > MEDIAN_PAUSE { self.length - step } else { self.length + step };
-            self.length = length.clamp(*LENGTHS.start(), *LENGTHS.end());
-        }
+        let busy = used + times.waited.saturating_sub(times_before.waited);
+        let length = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
+        let cost = length + interrupts_cost(used, period) + RESUME_COST + AFTERMATH;
+        self.settle(tid, Pause { stop, length, cost, at: times.run }, draft);
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
-            None if owed > 0 => {
-                let first = self.queue.first().map_or(opened, |&(due, _)| due.min(opened));
-                self.enqueue(tid, first - PERIOD);
-            }
-            None => self.schedule(tid, (interval * burst).saturating_sub(period)),
+            None => self.schedule_next_pause(tid),
         }
         closed
+    }
+
+    /// Does what a stop calls for, while the thread is held. It has `used` so much CPU time in the window.
+    fn handle(&mut self, window: &Window, stop: Stop, used: Duration) -> (Option<Draft>, Option<Refusal>) {
+        let task = window.task;
+        match (stop, self.threads.peek_mut(&task.tid)) {
+            // The timer fired while the signal was blocked, and a wait with a mask of its own let it in.
+            (Stop::Timer, thread) if undo::interruption(task) => {
+                thread.into_iter().for_each(|thread| thread.blocks_briefly = true);
+                (None, Some(Refusal::NoQuietSignal))
+            }
+            // A timer that had to fire twice first found the thread in the kernel. A trace from here
+            // would credit the code after a system call with the call's time.
+            (Stop::Timer, Some(thread)) if used < window.period * 2 => {
+                match self.scribe.draft(task, thread.process.space) {
+                    Err(Errno::ENOEXEC) => (None, Some(Refusal::Not64Bit)),
+                    result => (result.ok(), None),
+                }
+            }
+            (Stop::Signal(signal), _) => (None, self.hear(task, signal)),
+            (Stop::Continued, _) => (None, self.hear(task, libc::SIGCONT)),
+            (Stop::Exec, _) => {
+                undo::lost_privileges(task);
+                (None, None)
+            }
+            (Stop::Timer | Stop::JobControl, _) => (None, None),
+        }
+    }
+
+    /// Charges a thread for a pause, and hands on the trace that it gave.
+    fn settle(&mut self, tid: Tid, pause: Pause, draft: Option<Draft>) {
+        self.mean_cost = (self.mean_cost * 31 + pause.cost) / 32;
+        let interval = self.interval();
+        let Some(thread) = self.threads.peek_mut(&tid) else { return };
+        thread.charge(pause.at, interval);
+        // After a stop for any other reason, the next trace stands for this time too.
+        let run = if pause.stop == Stop::Timer { thread.account(pause.at) } else { Duration::ZERO };
+        self.ledger.pause(pause.length, pause.cost, run);
+        if let Some(draft) = draft {
+            // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
+            self.scribe.deliver(draft, run.min(interval * 64));
+            self.scribe.adapt_to(pause.length);
+        }
+    }
+
+    /// A burst goes on before any other thread has its turn.
+    fn schedule_next_pause(&mut self, tid: Tid) {
+        let Some(&Thread { burst, owed, .. }) = self.threads.peek(&tid) else { return };
+        if owed > 0 {
+            let now = Instant::now();
+            self.enqueue(tid, self.queue.first().map_or(now, |&(due, _)| due.min(now)) - PERIOD);
+        } else {
+            self.schedule(tid, (self.interval() * burst).saturating_sub(PERIOD));
+        }
     }
 
     /// Deals with a signal of the thread's own, which is passed on as it is.
@@ -336,53 +350,6 @@ impl Pauser {
         }
         interrupted.then_some(Refusal::IgnoredSignals)
     }
-
-    fn interpret(&mut self, task: Task) -> nix::Result<Traced> {
-        let space = self.threads.peek(&task.tid).ok_or(Errno::ESRCH)?.process.space;
-        let registers = Registers::of(task.tid)?;
-        let outcome = self.interpreter.trace(task.tid, space, &registers, self.length);
-        let stack = self.settings.call_stacks.then(|| self.interpreter.stack(&mut self.stack)).flatten();
-        let stack = stack.map(|stack| (stack.sp, stack.bp, stack.bytes.len()));
-        Ok(Traced { start: RuntimeAddress(registers.ip()), outcome, stack })
-    }
-
-    fn deliver(&mut self, task: Task, time: u64, run: Duration, traced: Traced) {
-        let (confirmed, cycles) = (self.interpreter.confirm(), self.interpreter.estimate_cycles());
-        let branches = if confirmed { self.interpreter.branches() } else { &[] };
-        {
-            let statistics = &mut self.ledger.totals().statistics;
-            if let Some(end) = if confirmed { traced.outcome.early_end } else { Some(End::CodeChanged) } {
-                *statistics.early_ends.entry(end).or_default() += 1;
-            }
-            statistics.traces += u64::from(!branches.is_empty());
-            statistics.branches += branches.len() as u64;
-        }
-        if branches.is_empty() {
-            return;
-        }
-        // In the time that a trace stands for, the thread runs code like it the more often the quicker it is.
-        let typical = TYPICAL_CYCLES * f64::from(self.length) / f64::from(*LENGTHS.end());
-        let repeats = TYPICAL_CYCLES / f64::from(cycles).max(typical / 6.0);
-        (self.sink)(&Trace {
-            pid: task.pid,
-            tid: task.tid,
-            time,
-            cpu_time: run.as_nanos() as u64,
-            weight: (run.mul_f64(repeats).as_nanos() as u64).max(1),
-            start: traced.start,
-            end: RuntimeAddress(self.interpreter.registers().ip()),
-            branches,
-            stack: traced.stack.map(|(sp, bp, length)| Stack { sp, bp, bytes: &self.stack[..length] }),
-        });
-    }
-}
-
-/// A trace whose branches are still in the interpreter.
-struct Traced {
-    start: RuntimeAddress,
-    outcome: Outcome,
-    /// The stack and frame pointers, and the bytes copied.
-    stack: Option<(u64, u64, usize)>,
 }
 
 /// One interrupt starts the timer, and there is one more for each period.

@@ -74,7 +74,7 @@ impl Task {
     }
 
     pub fn raw(self) -> nix::unistd::Pid {
-        nix::unistd::Pid::from_raw(self.tid.0 as i32)
+        self.tid.into()
     }
 
     pub fn clock(self) -> Option<Clock> {

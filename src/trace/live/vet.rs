@@ -38,7 +38,7 @@ pub(super) struct Process {
     pub withdrawn: AtomicBool,
 }
 
-struct Verdict {
+struct Ruling {
     executable: Option<(u64, u64)>,
     result: Result<Arc<Process>, Refusal>,
     given: Instant,
@@ -46,13 +46,13 @@ struct Verdict {
 }
 
 pub(super) struct Vetter {
-    verdicts: LruCache<Pid, Verdict>,
+    rulings: LruCache<Pid, Ruling>,
     ledger: Ledger,
 }
 
 impl Vetter {
     pub fn new(ledger: Ledger) -> Self {
-        Self { verdicts: LruCache::new(MAX_PROCESSES), ledger }
+        Self { rulings: LruCache::new(MAX_PROCESSES), ledger }
     }
 
     /// The process of `task`, if it is there and may be traced.
@@ -61,11 +61,11 @@ impl Vetter {
             Err(error) if error.kind() != ErrorKind::PermissionDenied => return None,
             found => found.ok(),
         };
-        let before = self.verdicts.pop(&task.pid).filter(|verdict| verdict.executable == executable);
-        let verdict = match before {
-            Some(verdict) if verdict.given.elapsed() < verdict.lasts => verdict,
+        let before = self.rulings.pop(&task.pid).filter(|ruling| ruling.executable == executable);
+        let ruling = match before {
+            Some(ruling) if ruling.given.elapsed() < ruling.lasts => ruling,
             _ => {
-                let known = before.as_ref().and_then(|verdict| verdict.result.clone().ok());
+                let known = before.as_ref().and_then(|ruling| ruling.result.clone().ok());
                 let result = match executable {
                     Some(executable) => review(task, executable, known.clone())?,
                     None => Err(Refusal::PtraceRefused),
@@ -74,14 +74,14 @@ impl Vetter {
                     && (before.is_none() || known.is_some())
                 {
                     known.inspect(|process| process.withdrawn.store(true, Relaxed));
-                    self.ledger.refuse(task.pid, refusal);
+                    self.ledger.refuse(refusal);
                 }
-                let lasts = before.map_or(FIRST_REVIEW, |verdict| LAST_REVIEW.min(verdict.lasts * 2));
-                Verdict { executable, result, given: Instant::now(), lasts }
+                let lasts = before.map_or(FIRST_REVIEW, |ruling| LAST_REVIEW.min(ruling.lasts * 2));
+                Ruling { executable, result, given: Instant::now(), lasts }
             }
         };
-        let process = verdict.result.clone().ok();
-        self.verdicts.put(task.pid, verdict);
+        let process = ruling.result.clone().ok();
+        self.rulings.put(task.pid, ruling);
         process
     }
 }

@@ -9,7 +9,7 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -18,6 +18,7 @@ use perf_event_open_sys::bindings as perf;
 
 use super::task::{Clock, Task, Times};
 use crate::address::Tid;
+use crate::open_event::open_event;
 use crate::trace::Refusal;
 
 /// glibc's SIGSETXID. Programs cannot block it, and its handler does nothing unless glibc sent it.
@@ -83,13 +84,13 @@ impl Window {
         signal: libc::c_int,
         period: Duration,
     ) -> Result<Self, Option<Refusal>> {
-        let unless_gone = |refusal| move |error| (error != Errno::ESRCH).then_some(refusal);
-        let timer = timer(task, signal, period).map_err(unless_gone(Refusal::NoTimer))?;
+        let timer = timer(task, signal, period)
+            .map_err(|error| (error.raw_os_error() != Some(libc::ESRCH)).then_some(Refusal::NoTimer))?;
         let times_before = clock.read().ok_or(None)?;
         ptrace::seize(task.raw(), Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD).map_err(
             |error| {
                 // A thread that is exiting refuses too, and has no executable.
-                unless_gone(Refusal::PtraceRefused)(error).filter(|_| task.executable().is_ok())
+                (error != Errno::ESRCH && task.executable().is_ok()).then_some(Refusal::PtraceRefused)
             },
         )?;
         let opened = Instant::now();
@@ -142,7 +143,7 @@ fn detach(tid: Tid, signal: libc::c_int) -> nix::Result<()> {
 }
 
 /// A timer, not yet started, that sends `signal` to the thread.
-fn timer(task: Task, signal: libc::c_int, period: Duration) -> nix::Result<File> {
+fn timer(task: Task, signal: libc::c_int, period: Duration) -> std::io::Result<File> {
     const F_SETSIG: libc::c_int = 10;
     const F_SETOWN_EX: libc::c_int = 15;
     const F_OWNER_TID: libc::c_int = 0;
@@ -158,15 +159,13 @@ fn timer(task: Task, signal: libc::c_int, period: Duration) -> nix::Result<File>
     attr.set_exclude_hv(1);
     // A new program starts without glibc's handler.
     attr.set_remove_on_exec((signal == GLIBC_SIGNAL).into());
-    let (tid, owner) = (task.raw().as_raw(), [F_OWNER_TID, task.raw().as_raw()]);
-    // SAFETY: `attr` and `owner` outlive the calls that read them, and the new descriptor is ours alone.
+    let timer = open_event(&attr, task.raw().as_raw(), -1, 0)?;
+    let (raw, owner) = (timer.as_raw_fd(), [F_OWNER_TID, task.raw().as_raw()]);
+    // SAFETY: `owner` outlives the call that reads it.
     unsafe {
-        let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
-        let raw = Errno::result(perf_event_open_sys::perf_event_open(&raw mut attr, tid, -1, -1, flags))?;
-        let timer = File::from_raw_fd(raw);
         Errno::result(libc::fcntl(raw, F_SETSIG, signal))?;
         Errno::result(libc::fcntl(raw, F_SETOWN_EX, owner.as_ptr()))?;
         Errno::result(libc::fcntl(raw, libc::F_SETFL, libc::O_ASYNC))?;
-        Ok(timer)
     }
+    Ok(timer.into())
 }

@@ -23,8 +23,7 @@ pub(super) fn page_of(address: u64) -> u64 {
 /// Fills `into` from consecutive addresses of the thread's memory.
 pub(super) fn read_target(tid: Tid, address: u64, into: &mut [u8]) -> Result<(), End> {
     let remote = RemoteIoVec { base: address as usize, len: into.len() };
-    match process_vm_readv(nix::unistd::Pid::from_raw(tid.0 as i32), &mut [IoSliceMut::new(into)], &[remote])
-    {
+    match process_vm_readv(tid.into(), &mut [IoSliceMut::new(into)], &[remote]) {
         Ok(length) if length == remote.len => Ok(()),
         _ => Err(End::UnreadableMemory),
     }

@@ -34,6 +34,9 @@ const MAX_STRAIGHT_WORK: usize = 2000;
 /// More instructions than one trace decodes.
 const DECODE_ROOM: usize = 2000;
 const STRING_BYTES_PER_CYCLE: u64 = 16;
+/// The model of time errs most at its extremes, so its result is drawn towards the usual speed.
+const TRUST_IN_MODEL: f64 = 0.9;
+const USUAL_CYCLES_PER_INSTRUCTION: f64 = 0.6;
 /// The address spaces whose decoded code is kept, and the memory for them all.
 const MAX_SPACES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 const MAX_CODE_BYTES: usize = 32 << 20;
@@ -134,8 +137,8 @@ impl Interpreter {
     }
 
     /// The cycles that the CPU is estimated to take over the last trace. Ask once for each trace.
-    pub fn estimate_cycles(&mut self) -> u32 {
-        let Some((_, code)) = self.spaces.iter().next() else { return 0 };
+    pub fn estimate_cycles(&mut self) -> f64 {
+        let Some((_, code)) = self.spaces.iter().next() else { return 0.0 };
         let (mut pipeline, mut addresses) = (self.core.begin(), self.path.addresses.iter());
         let mut targets = self.path.branches.iter().map(|branch| branch.to.0);
         for &(id, taken) in &self.path.blocks {
@@ -148,7 +151,10 @@ impl Interpreter {
             let next = if taken { targets.next() } else { None };
             pipeline.go_on(&details[details.len() - 1].timing, block.last, next.unwrap_or(block.end), taken);
         }
-        pipeline.cycles() + (self.machine.string_bytes / STRING_BYTES_PER_CYCLE) as u32
+        let modelled =
+            f64::from(pipeline.cycles()) + (self.machine.string_bytes / STRING_BYTES_PER_CYCLE) as f64;
+        let usual = self.path.addresses.len() as f64 * USUAL_CYCLES_PER_INSTRUCTION;
+        modelled.powf(TRUST_IN_MODEL) * usual.powf(1.0 - TRUST_IN_MODEL)
     }
 
     /// Whether the last trace ran the code that the process really holds. The thread may be running again.

@@ -152,7 +152,7 @@ impl Registers {
     pub fn of(tid: Tid) -> nix::Result<Self> {
         const CODE_SEGMENT_64: u64 = 0x33;
         const NT_X86_XSTATE: libc::c_int = 0x202;
-        let r = ptrace::getregs(nix::unistd::Pid::from_raw(tid.0 as i32))?;
+        let r = ptrace::getregs(tid.into())?;
         if r.cs != CODE_SEGMENT_64 {
             return Err(Errno::ENOEXEC);
         }

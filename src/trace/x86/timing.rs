@@ -4,17 +4,22 @@
 //! Dividing each trace's weight by its duration cancels that. The model is a generic out-of-order core:
 //! instructions enter at a fixed rate, wait for their inputs, and are held up by cache misses and
 //! mispredicted branches. Its cache and its predictor learn from one trace to the next.
+//!
+//! The constants were fitted to exact counts of gzip, sort, Python, GCC, SQLite, Lua and a C++ program.
 
 /// Times are in eighths of a cycle, which is how long an instruction takes to enter.
 const CYCLE: u32 = 8;
-const CACHE_HIT: u32 = 4 * CYCLE;
+const CACHE_HIT: u32 = 5 * CYCLE;
 const STORE_FORWARDING: u32 = 2 * CYCLE;
-const MISPREDICTION: u32 = 10 * CYCLE;
+const MISPREDICTION: u32 = 15 * CYCLE;
+const TAKEN_BRANCH: u32 = 3;
 /// The wait for a line that recent traces have not touched: when its neighbour was just used, when they
 /// have touched its page, and when they have not.
 const PREFETCHED_MISS: u32 = 12 * CYCLE;
-const NEAR_MISS: u32 = 125 * CYCLE;
-const FAR_MISS: u32 = 400 * CYCLE;
+const NEAR_MISS: u32 = 40 * CYCLE;
+const FAR_MISS: u32 = 250 * CYCLE;
+/// However well misses overlap, lines come no faster than this.
+const LINE_TRANSFER: u32 = 20 * CYCLE;
 /// The instructions that can be in flight.
 const WINDOW: usize = 400;
 
@@ -165,6 +170,7 @@ impl Pipeline<'_> {
                 false if *cold_page == page => FAR_MISS,
                 false => NEAR_MISS,
             };
+            self.front += if latency > 0 { LINE_TRANSFER } else { 0 };
             self.lines[slot(line)] = (line, asked + latency);
         }
         self.lines[slot(line)].1
@@ -173,7 +179,7 @@ impl Pipeline<'_> {
     /// Says where the last instruction, at `from`, went on to.
     #[inline(always)]
     pub fn go_on(&mut self, shape: &Shape, from: u64, to: u64, taken: bool) {
-        self.front += u32::from(taken);
+        self.front += u32::from(taken) * TAKEN_BRANCH;
         if shape.predicted {
             let target = mix(to) as u16;
             if !self.predict(from, target) {

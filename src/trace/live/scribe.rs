@@ -1,0 +1,91 @@
+//! Makes the trace of a paused thread, and weighs it once the thread runs again.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use super::ledger::Ledger;
+use super::task::Task;
+use crate::address::RuntimeAddress;
+use crate::trace::x86::{Interpreter, Registers};
+use crate::trace::{End, MAX_STACK_BYTES, Stack, Trace};
+
+/// The length of a trace, in the interpreter's units, is what keeps the median pause at this.
+const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
+/// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
+const LENGTHS: RangeInclusive<u32> = 3500..=7500;
+/// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
+const TYPICAL_CYCLES: f64 = 2500.0;
+/// The most by which a trace that is quick, or ends early, outweighs a typical one.
+const GREATEST_BOOST: f64 = 6.0;
+
+/// A trace whose branches are still in the interpreter.
+pub(super) struct Draft {
+    task: Task,
+    time: u64,
+    early_end: Option<End>,
+    /// The stack and frame pointers, and the bytes copied.
+    stack: Option<(u64, u64, usize)>,
+}
+
+pub(super) struct Scribe {
+    sink: Box<dyn FnMut(&Trace) + Send>,
+    ledger: Ledger,
+    interpreter: Interpreter,
+    length: u32,
+    /// Room for a copy of the stack, if traces are to have one.
+    stack: Option<Box<[u8]>>,
+}
+
+impl Scribe {
+    pub fn new(call_stacks: bool, sink: Box<dyn FnMut(&Trace) + Send>, ledger: Ledger) -> Self {
+        let stack = call_stacks.then(|| vec![0; MAX_STACK_BYTES].into());
+        Self { sink, ledger, interpreter: Interpreter::default(), length: *LENGTHS.start(), stack }
+    }
+
+    /// Does what can be done before a pause in the address space `space`.
+    pub fn prepare(&mut self, space: u64) {
+        self.interpreter.prepare(space);
+    }
+
+    /// The part that needs the thread stopped.
+    pub fn draft(&mut self, task: Task, space: u64) -> nix::Result<Draft> {
+        let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
+        let outcome = self.interpreter.trace(task.tid, space, &Registers::of(task.tid)?, self.length);
+        let stack = self.stack.as_mut().and_then(|room| self.interpreter.stack(room));
+        let stack = stack.map(|stack| (stack.sp, stack.bp, stack.bytes.len()));
+        Ok(Draft { task, time, early_end: outcome.early_end, stack })
+    }
+
+    /// Hands on the last draft, which stands for `run` of CPU time.
+    pub fn deliver(&mut self, draft: Draft, run: Duration) {
+        let (confirmed, cycles) = (self.interpreter.confirm(), self.interpreter.estimate_cycles());
+        let branches = if confirmed { self.interpreter.branches() } else { &[] };
+        self.ledger.trace(branches.len(), if confirmed { draft.early_end } else { Some(End::CodeChanged) });
+        if branches.is_empty() {
+            return;
+        }
+        // In the time that a trace stands for, the thread runs code like it the more often the quicker it is.
+        let typical = TYPICAL_CYCLES * f64::from(self.length) / f64::from(*LENGTHS.end());
+        let repeats = TYPICAL_CYCLES / cycles.max(typical / GREATEST_BOOST);
+        let stack = draft.stack.zip(self.stack.as_deref());
+        (self.sink)(&Trace {
+            pid: draft.task.pid,
+            tid: draft.task.tid,
+            time: draft.time,
+            cpu_time: run.as_nanos() as u64,
+            weight: (run.mul_f64(repeats).as_nanos() as u64).max(1),
+            end: RuntimeAddress(self.interpreter.registers().ip()),
+            branches,
+            stack: stack.map(|((sp, bp, length), room)| Stack { sp, bp, bytes: &room[..length] }),
+        });
+    }
+
+    /// Learns from the length of a pause. Equal steps up and down settle where half of them are longer.
+    pub fn adapt_to(&mut self, pause: Duration) {
+        let step = self.length / 32;
+        let length = if pause > MEDIAN_PAUSE { self.length - step } else { self.length + step };
+        self.length = length.clamp(*LENGTHS.start(), *LENGTHS.end());
+    }
+}
