@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +113,34 @@ def similarity(base: Path, other: Path) -> float:
     """The percentage by which two LLVM profiles are similar, as LLVM measures it."""
     report = run(["llvm-profdata-22", "overlap", "--sample", base, other])
     return float(re.findall(r"Whole program profile similarity: ([\d.]+)%", report)[0])
+
+
+def read_callgrind(path: Path, binary: str) -> tuple[Counter[int], Counter[tuple[int, int]]]:
+    """Executions by link address, and calls by site and callee, inside `binary`."""
+    executions: Counter[int] = Counter()
+    calls: Counter[tuple[int, int]] = Counter()
+    fields: dict[str, str] = {}
+    has_lines = True
+    with path.open(errors="replace") as lines:
+        for line in lines:
+            if not line.startswith("0x"):
+                if line.startswith("positions:"):
+                    has_lines = "line" in line
+                key, _, value = line.rstrip("\n").partition("=")
+                fields[key] = value
+                continue
+            address, *rest = line.split()
+            cost = rest[has_lines:]
+            # A `calls` line, and a `cob` line for a callee in another object, describe the next cost alone.
+            call, callee_object = fields.pop("calls", None), fields.pop("cob", fields["ob"])
+            if fields["ob"] != binary:
+                continue
+            if call is None:
+                executions[int(address, 16)] += int(cost[0]) if cost else 0
+            elif callee_object == binary:
+                count, target, *_ = call.split()
+                calls[int(address, 16), int(target, 16)] += int(count)
+    return executions, calls
 
 
 @dataclass(frozen=True)
