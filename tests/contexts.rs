@@ -135,7 +135,7 @@ fn clang_inlines_by_contexts_from_stack_copies() {
 fn clang_inlines_by_contexts_from_software_traces() {
     let (work, binary) = (TempDir::new().unwrap(), program("callers", CLANG, PROBE_FLAGS));
     assert_callers_are_apart(
-        &profile(work.path(), "callers", &[&"--trace", &"--", &binary, &"100"]),
+        &profile(work.path(), "callers", &[&"--trace", &"--", &binary, &"400"]),
         PROBE_FLAGS,
     );
 }

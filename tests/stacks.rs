@@ -56,7 +56,9 @@ struct Recording {
 impl Recording {
     fn of(call_graph: &str, command: &[impl AsRef<OsStr>]) -> Self {
         let scratch = Scratch::new();
-        run(scratch.perf(&format!("-F 1999 --call-graph {call_graph} -o perf.data")).args(command));
+        run(scratch
+            .perf(&format!("-F 1999 --user-callchains --call-graph {call_graph} -o perf.data"))
+            .args(command));
         let bytes = std::fs::read(scratch.path("perf.data")).unwrap();
         let header = FileHeader::parse(bytes.len() as u64, |range| {
             Ok(bytes[range.start as usize..range.end as usize].to_vec())
