@@ -244,7 +244,7 @@ pub struct SamplingArgs {
     #[arg(long)]
     pub no_trace: bool,
     /// The share of the target's time that tracing may cost [default: 1 when attached]
-    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    #[arg(long, value_name = "PERCENT", value_parser = budget)]
     pub trace_budget: Option<f64>,
     /// Memory for completing truncated stacks; 0 turns that off [default: 8MiB]
     #[arg(long, value_name = "SIZE")]
@@ -284,6 +284,11 @@ fn unit_name(text: &str) -> Result<String, String> {
 fn percent(text: &str) -> Result<f64, String> {
     let number = text.trim().trim_end_matches('%').parse().ok();
     number.filter(|number| (0.0..=100.0).contains(number)).ok_or("use a percentage from 0 to 100".into())
+}
+
+fn budget(text: &str) -> Result<f64, String> {
+    let allowed = percent(text).ok().filter(|&percent| percent >= 0.0001);
+    allowed.ok_or("use a percentage from 0.0001 to 100; --no-trace turns tracing off".into())
 }
 
 fn weighted(text: &str) -> Result<(f64, PathBuf), String> {

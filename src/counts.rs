@@ -127,9 +127,9 @@ pub struct Counts {
     /// Their weight.
     pub weight: Weight,
     /// Nanoseconds of CPU time while tracing was on: what the traces stand for, or what the samples beside
-    /// them show. The two tell how much the traces missed. Never scaled.
+    /// them show. The two tell how much the traces missed. Scaled as weights are.
     pub traced_time: u64,
-    /// Weight by sampled address.
+    /// Weight by sampled address. For [`Method::Traces`], CPU time by the address at which they start.
     pub hits: HashMap<FileOffset, Weight>,
     /// Weight by taken branch. Empty for [`Method::Samples`].
     pub runs: HashMap<Run, Weight>,
@@ -148,7 +148,7 @@ impl Counts {
     /// Adds `other`, with its weights multiplied by `factor`.
     pub fn add(&mut self, other: &Self, factor: f64) {
         self.samples = self.samples.saturating_add(other.samples);
-        self.traced_time = self.traced_time.saturating_add(other.traced_time);
+        self.traced_time = self.traced_time.saturating_add((other.traced_time as f64 * factor) as u64);
         self.weight += other.weight.scaled(factor);
         add_table(&mut self.hits, &other.hits, factor);
         add_table(&mut self.runs, &other.runs, factor);
@@ -160,6 +160,7 @@ impl Counts {
 
     /// Multiplies its weights by `factor`.
     pub fn scale(&mut self, factor: f64) {
+        self.traced_time = (self.traced_time as f64 * factor) as u64;
         let runs = self.contexts.values_mut().chain([&mut self.runs]).flat_map(HashMap::values_mut);
         let entries = self.hits.values_mut().chain(self.calls.values_mut()).chain(runs);
         entries.chain([&mut self.weight]).for_each(|weight| *weight = weight.scaled(factor));

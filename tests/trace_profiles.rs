@@ -36,6 +36,17 @@ fn work_in_children_that_are_too_brief_to_trace_stays_in_the_profile() {
 }
 
 #[test]
+fn traces_that_end_in_the_c_library_count_for_the_program_that_called_it() {
+    let scratch = Scratch::new();
+    scratch.expect(
+        0,
+        "-e cpu-clock:u --",
+        &[&busy(&[]), &"clocks", &"clocks", &"clocks", &"clocks", &"clocks"],
+    );
+    assert_eq!(scratch.binary("busy")["method"], "traces");
+}
+
+#[test]
 fn weights_follow_cpu_time_whatever_the_budget_and_the_cost_stays_within_it() {
     let weight_per_second = |budget: f64| {
         let Stepped(target) =

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::{FileOffset, LinkAddress};
 use crate::binary::elf::Elf;
 use crate::binary::symbols::Symbols;
+use crate::counts::Method;
 use crate::process::residency::{Page, Reading};
 use crate::tally::BinaryTally;
 
@@ -233,8 +234,13 @@ impl Heat {
     fn new(binary: &BinaryTally, page_bytes: u64) -> Self {
         let (mut hits, mut pages) = (Vec::new(), HashMap::default());
         let page = |offset: u64| offset & !(page_bytes - 1);
-        for counts in binary.series.values() {
-            let unit = counts.unit();
+        for (series, counts) in &binary.series {
+            let by_time = series.method == Method::Traces && counts.traced_time > 0;
+            let unit = if by_time {
+                counts.traced_time as f64 / counts.samples.max(1) as f64
+            } else {
+                counts.unit()
+            };
             hits.extend(counts.hits.iter().map(|(at, weight)| (u64::from(at.0), weight.total() / unit)));
             for end in counts.runs.keys().flat_map(|run| [run.from, run.to]).filter_map(FileOffset::inside) {
                 pages.entry(page(end.0.into())).or_default();

@@ -93,11 +93,17 @@ pub struct Counter {
     pub samples_by_event: Vec<u64>,
 }
 
-/// A sample's weight. Its time picks its half, so that the choice is the same however a run is split up.
 #[inline]
 pub fn weight_of(sample: &Sample, event: &Event) -> Weight {
+    Weight::of_sample(event.weight.unwrap_or(sample.period) as f64, is_in_second_half(sample, event))
+}
+
+/// A sample's time picks its half, so that the choice is the same however a run is split up. The tracer
+/// sets the lowest bit of a trace's.
+#[inline]
+fn is_in_second_half(sample: &Sample, event: &Event) -> bool {
     let mixed = (sample.time ^ sample.time >> 17).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    Weight::of_sample(event.weight.unwrap_or(sample.period) as f64, mixed >> 63 == 1)
+    (if event.traces { sample.time & 1 } else { mixed >> 63 }) == 1
 }
 
 #[inline]
@@ -126,11 +132,12 @@ impl Counter {
     #[inline(always)]
     pub fn hit(&mut self, span: &Span, offset: FileOffset, sample: &Sample, index: u16, event: &Event) {
         let table = self.tables.get((span.module, index, method_of(sample, event)));
-        let weight = weight_of(sample, event);
+        let mut weight = weight_of(sample, event);
         table.counts.samples += 1;
         table.counts.weight += weight;
         if event.traces {
             table.counts.traced_time = table.counts.traced_time.saturating_add(sample.cpu_time);
+            weight = Weight::of_sample(sample.cpu_time as f64, is_in_second_half(sample, event));
         }
         add(&mut table.counts.hits, offset, weight);
         table.periods = table.periods.saturating_add(sample.period);

@@ -43,8 +43,15 @@ pub fn choose<'a>(binary: &'a BinaryTally, lists: &[String]) -> Vec<Choice<'a>> 
             let beside = binary.series.get(&sampled).filter(|_| series.method == Method::Traces);
             Choice { series, counts, beside, assessment: verdict::assess(counts, series.method) }
         })
-        .filter(is_representative)
         .collect();
+    let patchy: Vec<_> = choices.extract_if(.., |choice| !is_representative(choice)).collect();
+    for choice in &mut choices {
+        if choice.series.method == Method::Samples
+            && patchy.iter().any(|traces| traces.series.event == choice.series.event)
+        {
+            choice.assessment.advice.push("traces missed over a third of its time, in threads that ended too soon or could not be paused, so its counts are estimated from samples".into());
+        }
+    }
     choices.sort_by_key(|choice| Reverse(rank(choice)));
     let mut events = Vec::new();
     choices.retain(|choice| {

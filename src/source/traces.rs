@@ -99,15 +99,16 @@ impl Traces {
     }
 }
 
-/// The sample that branch hardware would have made at the trace's end.
+/// A sample at the trace's start, which is where time was spent, with the branches and the stack of its end.
 fn encode(trace: &Trace) -> Vec<u8> {
     let mut record = Encoder::default();
-    let task = Task { id: 0, pid: trace.pid, tid: trace.tid, time: trace.time };
-    record.sample(task, trace.end, trace.weight, |out| {
+    let task =
+        Task { id: 0, pid: trace.pid, tid: trace.tid, time: trace.time & !1 | u64::from(trace.second_half) };
+    record.sample(task, trace.start, trace.weight, |out| {
         match (out.words([trace.cpu_time]).branches(trace.branches), trace.stack) {
             (out, Some(stack)) if !stack.bytes.is_empty() => {
                 let (abi, size) = (sys::PERF_SAMPLE_REGS_ABI_64.into(), stack.bytes.len() as u64);
-                out.words([abi, stack.bp, stack.sp, trace.end.0, size.next_multiple_of(8)])
+                out.words([abi, stack.bp, stack.sp, stack.ip, size.next_multiple_of(8)])
                     .padded(stack.bytes, 0)
                     .words([size])
             }

@@ -145,8 +145,10 @@ impl<'a> Stored<'a> {
             for (series, tables) in entry.series.iter().zip(&mut tables) {
                 let key = Series { event: series.event.clone(), method: series.method };
                 let counts = binary.series.entry(key).or_default();
-                counts.samples = counts.samples.saturating_add(series.samples);
-                counts.traced_time = counts.traced_time.saturating_add(series.traced_time);
+                counts.add(
+                    &Counts { samples: series.samples, traced_time: series.traced_time, ..Counts::default() },
+                    factor,
+                );
                 tables.add_to(counts, factor);
             }
         }

@@ -26,7 +26,7 @@ pub const MAX_STACK_BYTES: usize = 16 * 1024;
 /// How to trace.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// The time that a thread may lose to pauses, as a share of its CPU time.
+    /// The time that a thread may lose to pauses, as a share of its CPU time. Above zero.
     pub budget: f64,
     /// Whether each trace has a [`Stack`].
     pub call_stacks: bool,
@@ -45,17 +45,21 @@ pub struct Trace<'a> {
     pub cpu_time: u64,
     /// That time, corrected for the trace's length.
     pub weight: u64,
-    /// Where the trace ends: the last branch's target, or an instruction that follows it without a branch.
-    pub end: RuntimeAddress,
+    /// Its half of the counts. The traces of a burst share one, since they see the same phase of the program.
+    pub second_half: bool,
+    /// Where the thread was paused.
+    pub start: RuntimeAddress,
     /// Oldest first, and at least one.
     pub branches: &'a [Branch],
-    /// The stack at `end`, if asked for.
+    /// The stack at its end, if asked for.
     pub stack: Option<Stack<'a>>,
 }
 
-/// What unwinding needs besides the instruction's address.
+/// What unwinding needs.
 #[derive(Clone, Copy, Debug)]
 pub struct Stack<'a> {
+    /// The next instruction.
+    pub ip: u64,
     /// The stack pointer.
     pub sp: u64,
     /// The frame pointer.

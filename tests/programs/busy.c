@@ -1,6 +1,7 @@
 /* busy STEP...: does what real programs do to a recorder, one step after another.
  *
  *   a, b          work in hot_a or hot_b for 0.2 s of CPU time
+ *   clocks        work for 0.2 s, reading the clock every few hundred instructions
  *   brief N       work in hot_b for 3 ms in each of N children, one after another
  *   forever       work in hot_a until killed
  *   wait          print "ready", and read a byte from standard input
@@ -53,6 +54,13 @@ static void work(void (*function)(void)) {
     for (double end = cpu_seconds() + 0.2; cpu_seconds() < end;) function();
 }
 
+static void read_clocks(void) {
+    for (int round = 0; round < 1000; round++) {
+        for (int i = 1; i < 100; i++) sink = sink / i + round;
+        clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
+    }
+}
+
 static void work_in_jit_code(void) {
     /* mov ecx, 100000; again: dec ecx; jnz again; ret */
     static const unsigned char loop[] = {0xb9, 0xa0, 0x86, 0x01, 0x00, 0xff, 0xc9, 0x75, 0xfc, 0xc3};
@@ -76,6 +84,7 @@ static void *simple_step(void *name) {
     char byte;
     if (!strcmp(name, "a")) work(hot_a);
     else if (!strcmp(name, "b")) work(hot_b);
+    else if (!strcmp(name, "clocks")) work(read_clocks);
     else if (!strcmp(name, "jit")) work_in_jit_code();
     else if (!strcmp(name, "seccomp")) forbid_perf_events();
     else if (!strcmp(name, "wait")) check(write(1, "ready\n", 6) == 6 && read(0, &byte, 1) == 1, "wait");

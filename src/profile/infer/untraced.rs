@@ -1,7 +1,7 @@
 //! Counts for the code that software traces missed, from the samples taken beside them.
 //!
-//! No trace covers the first milliseconds of a thread, nor any of a thread that cannot be paused. The two
-//! accounts of CPU time tell how much was missed, and it goes to the functions that lack traces the most.
+//! No trace covers the first milliseconds of a thread, nor any of a thread that cannot be paused. Traces
+//! start where time is spent, as samples do, so the two accounts of a function's time show what is missing.
 
 use std::collections::BTreeMap;
 
@@ -12,19 +12,32 @@ use crate::binary::symbols::Symbols;
 use crate::counts::Counts;
 use crate::profile::flow::Flow;
 
-/// With fewer samples, a function may be as cold as its traces say.
+/// With fewer samples, a function that no trace ran may really be cold.
 const LEAST_SAMPLES: f64 = 2.5;
-/// An estimate can be this many times too large, as for code that waits on memory.
-const LEAST_SHORTFALL: f64 = 4.0;
-/// The share of time by which the two accounts differ by chance.
-const CHANCE: f64 = 0.03;
+/// An estimate is rougher than a trace, so a shortfall must be this large a share, and this many deviations.
+const LEAST_SHORTFALL: f64 = 0.25;
+const LEAST_DEVIATIONS: f64 = 2.0;
 
-/// What is known of one function. Executions are weighed by the bytes of their code.
+/// What is known of one function. Times are in nanoseconds, and executions in bytes of code.
 #[derive(Default)]
 struct Seen {
-    samples: f64,
-    traced: f64,
-    estimated: f64,
+    sampled_time: f64,
+    traced_time: f64,
+    traced_bytes: f64,
+}
+
+impl Seen {
+    /// The share of its time that no trace stands for, if that is more than chance, given the time of one
+    /// sample and of one trace.
+    fn shortfall(&self, sample: f64, trace: f64) -> Option<f64> {
+        if self.traced_bytes == 0.0 {
+            return (self.sampled_time > LEAST_SAMPLES * sample).then_some(1.0);
+        }
+        let (missing, deviation) =
+            (self.sampled_time - self.traced_time, (self.sampled_time * (sample + trace)).sqrt());
+        (missing > (LEAST_DEVIATIONS * deviation).max(LEAST_SHORTFALL * self.sampled_time))
+            .then(|| missing / self.sampled_time)
+    }
 }
 
 /// The executions that `samples` saw and `traces` did not, in the scale of the counts of `traces`.
@@ -36,53 +49,44 @@ pub fn untraced(traces: &Counts, samples: &Counts, elf: &Elf, symbols: &Symbols)
     runs.sort_unstable_by_key(|(run, _)| **run);
     for (run, weight) in runs {
         let Some((first, last)) = elf.link_address(run.to).zip(elf.link_address(run.end)) else { continue };
-        functions.entry(function_at(first)).or_default().traced +=
+        functions.entry(function_at(first)).or_default().traced_bytes +=
             weight.total() / traces.unit() * bytes(first, last);
     }
-    for (address, samples) in sorted_hits(samples, elf) {
-        functions.entry(function_at(address)).or_default().samples += samples;
-    }
-    let missed = 1.0 - CHANCE - traces.traced_time as f64 / samples.traced_time.max(1) as f64;
-    if missed <= 0.0 && !functions.values().any(|seen| seen.traced == 0.0 && seen.samples >= LEAST_SAMPLES) {
+    times(samples, elf)
+        .for_each(|(at, time)| functions.entry(function_at(at)).or_default().sampled_time += time);
+    times(traces, elf)
+        .for_each(|(at, time)| functions.entry(function_at(at)).or_default().traced_time += time);
+    let [sample, trace] =
+        [samples, traces].map(|counts| counts.traced_time as f64 / counts.samples.max(1) as f64);
+    let shortfalls: BTreeMap<_, _> = functions
+        .iter()
+        .filter_map(|(&function, seen)| Some((function, seen.shortfall(sample, trace)?)))
+        .collect();
+    if shortfalls.is_empty() {
         return Flow::default();
     }
 
+    // The time that both saw gives the rate between an estimate and a trace's count.
     let mut flow = infer(samples, elf, symbols);
-    for range in &flow.ranges {
-        functions.entry(function_at(range.first)).or_default().estimated +=
-            range.count as f64 * bytes(range.first, range.last);
-    }
-    let factors = factors(&functions, missed * samples.samples as f64);
+    let shortfall_at = |address| shortfalls.get(&function_at(address)).copied().unwrap_or(0.0);
+    let estimated: f64 = (flow.ranges.iter())
+        .map(|range| range.count as f64 * bytes(range.first, range.last) * (1.0 - shortfall_at(range.first)))
+        .sum();
+    let rate = functions.values().map(|seen| seen.traced_bytes).sum::<f64>() / estimated.max(1.0);
     let keep = |address, count: &mut u64| {
-        let factor = factors.get(&function_at(address));
-        factor
-            .inspect(|&factor| {
-                *count = ((*count as f64 * factor).round() as u64).clamp(1, Flow::LARGEST_COUNT)
-            })
-            .is_some()
+        *count = ((*count as f64 * rate * shortfall_at(address)).ceil() as u64).min(Flow::LARGEST_COUNT);
+        *count > 0
     };
     flow.ranges.retain_mut(|range| keep(range.first, &mut range.count));
     flow.transfers.retain_mut(|transfer| keep(transfer.to, &mut transfer.count));
     flow
 }
 
-/// What to multiply each function's estimate by, if the traces missed the time of so many samples.
-fn factors<Key: Ord + Copy>(functions: &BTreeMap<Key, Seen>, mut missed_samples: f64) -> BTreeMap<Key, f64> {
-    let traced = functions.values().filter(|seen| seen.traced > 0.0);
-    let (by_traces, by_samples) =
-        traced.fold((0.0, 0.0), |sums, seen| (sums.0 + seen.traced, sums.1 + seen.estimated));
-    let rate = if by_samples > 0.0 { by_traces / by_samples } else { 0.0 };
-    let mut lacking: Vec<_> = (functions.iter())
-        .map(|(&key, seen)| (seen.traced / (seen.estimated * rate), key, seen.samples))
-        .filter(|&(covered, _, samples)| covered < 1.0 / LEAST_SHORTFALL && samples >= LEAST_SAMPLES)
-        .collect();
-    lacking.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let factors = lacking.into_iter().map(|(covered, key, samples)| {
-        let share = if covered == 0.0 { 1.0 } else { (missed_samples / samples).min(1.0 - covered) };
-        missed_samples -= share.max(0.0) * samples;
-        (key, share * rate)
-    });
-    factors.filter(|&(_, factor)| factor > 0.0).collect()
+/// How the time for which tracing was on divides among addresses.
+fn times(counts: &Counts, elf: &Elf) -> impl Iterator<Item = (LinkAddress, f64)> {
+    let hits = sorted_hits(counts, elf);
+    let each = counts.traced_time as f64 / hits.iter().map(|hit| hit.1).sum::<f64>();
+    hits.into_iter().map(move |(address, samples)| (address, samples * each))
 }
 
 /// A range ends where its last instruction starts, which is taken to be of the usual length.
@@ -95,16 +99,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn missed_time_goes_to_the_functions_with_the_fewest_traces_and_no_further() {
-        let seen = |samples, traced| Seen { samples, traced, estimated: samples };
-        let functions = BTreeMap::from([
-            ("main", seen(800.0, 1978.0)),
-            ("stalled", seen(100.0, 20.0)),
-            ("brief", seen(100.0, 2.0)),
-            ("start", seen(10.0, 0.0)),
-            ("rare", seen(1.0, 0.0)),
-        ]);
-        assert_eq!(factors(&functions, -30.0), [("start", 2.0)].into());
-        assert_eq!(factors(&functions, 60.0), [("brief", 1.0), ("start", 2.0)].into());
+    fn only_a_shortfall_that_is_large_and_beyond_chance_counts() {
+        let shortfall = |sampled_time, traced_time, traced_bytes| {
+            Seen { sampled_time, traced_time, traced_bytes }.shortfall(1.0, 3.0)
+        };
+        assert_eq!(shortfall(100.0, 20.0, 5.0), Some(0.8));
+        assert_eq!(shortfall(10.0, 2.0, 5.0), None);
+        assert_eq!(shortfall(100_000.0, 90_000.0, 5.0), None);
+        assert_eq!([shortfall(3.0, 0.0, 0.0), shortfall(2.0, 0.0, 0.0)], [Some(1.0), None]);
     }
 }

@@ -44,10 +44,6 @@ impl Tracer {
     /// A wait by this process for a child that is still running can be given that child's ptrace stop.
     /// So wait for its pidfd first.
     pub fn start(settings: Settings, sink: impl FnMut(&Trace) + Send + 'static) -> anyhow::Result<Self> {
-        ensure!(
-            (1e-6..=1.0).contains(&settings.budget),
-            "the budget for traces must be from 0.0001% to 100%"
-        );
         let own = Task { pid: Pid(std::process::id()), tid: Tid(std::process::id()) };
         ensure!(own.clock().is_some(), "this kernel has no /proc/PID/schedstat (CONFIG_SCHED_INFO)");
         alarm::install().context("cannot handle the tracer's signals")?;

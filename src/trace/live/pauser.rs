@@ -4,7 +4,7 @@
 //! whatever the rate of pauses, and however the threads share it.
 
 use std::collections::BTreeSet;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -176,7 +176,7 @@ impl Pauser {
     /// The delay is spread at random, so that the pauses keep step with no rhythm of the program.
     fn schedule(&mut self, tid: Tid, delay: Duration) {
         self.random += 1;
-        let random = foldhash::quality::FixedState::default().hash_one(self.random);
+        let random = scramble(self.random);
         self.enqueue(tid, Instant::now() + delay.mul_f64(0.75 + (random % 1024) as f64 / 2048.0));
     }
 
@@ -197,7 +197,7 @@ impl Pauser {
         let share = interval / FULL_RATE_THREADS;
         let gap = match next {
             Next::Pause { .. } if thread.owed > 1 => self.mean_cost * 2,
-            Next::Pause { .. } => (share * thread.burst).max(self.mean_cost * 2),
+            Next::Pause { .. } => (share * thread.burst(interval)).max(self.mean_cost * 2),
             _ => share / 8,
         };
         self.next_look = Instant::now() + gap.clamp(PERIOD * 2, WINDOW_LIFE);
@@ -319,22 +319,23 @@ impl Pauser {
         thread.charge(pause.at, interval);
         // After a stop for any other reason, the next trace stands for this time too.
         let run = if pause.stop == Stop::Timer { thread.account(pause.at) } else { Duration::ZERO };
+        let burst_end = thread.pauses + u64::from(thread.owed);
         self.ledger.pause(pause.length, pause.cost, run);
         if let Some(draft) = draft {
             // A thread that has had to wait its turn for very long must not swamp the profile with one trace.
-            self.scribe.deliver(draft, run.min(interval * 64));
+            self.scribe.deliver(draft, run.min(interval * 64), scramble((tid, burst_end)) & 1 == 1);
             self.scribe.adapt_to(pause.length);
         }
     }
 
     /// A burst goes on before any other thread has its turn.
     fn schedule_next_pause(&mut self, tid: Tid) {
-        let Some(&Thread { burst, owed, .. }) = self.threads.peek(&tid) else { return };
-        if owed > 0 {
+        let Some(thread) = self.threads.peek(&tid) else { return };
+        if thread.owed > 0 {
             let now = Instant::now();
             self.enqueue(tid, self.queue.first().map_or(now, |&(due, _)| due.min(now)) - PERIOD);
         } else {
-            self.schedule(tid, (self.interval() * burst).saturating_sub(PERIOD));
+            self.schedule(tid, (self.interval() * thread.burst(self.interval())).saturating_sub(PERIOD));
         }
     }
 
@@ -350,6 +351,10 @@ impl Pauser {
         }
         interrupted.then_some(Refusal::IgnoredSignals)
     }
+}
+
+fn scramble(value: impl Hash) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(value)
 }
 
 /// One interrupt starts the timer, and there is one more for each period.

@@ -24,9 +24,10 @@ const GREATEST_BOOST: f64 = 6.0;
 pub(super) struct Draft {
     task: Task,
     time: u64,
+    start: RuntimeAddress,
     early_end: Option<End>,
-    /// The stack and frame pointers, and the bytes copied.
-    stack: Option<(u64, u64, usize)>,
+    /// Without its bytes, and their number.
+    stack: Option<(Stack<'static>, usize)>,
 }
 
 pub(super) struct Scribe {
@@ -52,14 +53,15 @@ impl Scribe {
     /// The part that needs the thread stopped.
     pub fn draft(&mut self, task: Task, space: u64) -> nix::Result<Draft> {
         let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
-        let outcome = self.interpreter.trace(task.tid, space, &Registers::of(task.tid)?, self.length);
+        let registers = Registers::of(task.tid)?;
+        let outcome = self.interpreter.trace(task.tid, space, &registers, self.length);
         let stack = self.stack.as_mut().and_then(|room| self.interpreter.stack(room));
-        let stack = stack.map(|stack| (stack.sp, stack.bp, stack.bytes.len()));
-        Ok(Draft { task, time, early_end: outcome.early_end, stack })
+        let stack = stack.map(|stack| (Stack { bytes: &[], ..stack }, stack.bytes.len()));
+        Ok(Draft { task, time, start: RuntimeAddress(registers.ip()), early_end: outcome.early_end, stack })
     }
 
     /// Hands on the last draft, which stands for `run` of CPU time.
-    pub fn deliver(&mut self, draft: Draft, run: Duration) {
+    pub fn deliver(&mut self, draft: Draft, run: Duration, second_half: bool) {
         let (confirmed, cycles) = (self.interpreter.confirm(), self.interpreter.estimate_cycles());
         let branches = if confirmed { self.interpreter.branches() } else { &[] };
         self.ledger.trace(branches.len(), if confirmed { draft.early_end } else { Some(End::CodeChanged) });
@@ -76,9 +78,10 @@ impl Scribe {
             time: draft.time,
             cpu_time: run.as_nanos() as u64,
             weight: (run.mul_f64(repeats).as_nanos() as u64).max(1),
-            end: RuntimeAddress(self.interpreter.registers().ip()),
+            second_half,
+            start: draft.start,
             branches,
-            stack: stack.map(|((sp, bp, length), room)| Stack { sp, bp, bytes: &room[..length] }),
+            stack: stack.map(|((stack, length), room)| Stack { bytes: &room[..length], ..stack }),
         });
     }
 

@@ -19,9 +19,10 @@ const CLOCK_LAG: Duration = Duration::from_millis(4);
 const IDLE: Duration = Duration::from_millis(250);
 
 /// Pauses that are further apart than this find the caches cold, and get half as far in the same time.
-/// So a long-lived thread has them in bursts.
+/// So they come in bursts, once a thread has lived so long that the time after its last burst matters little.
 const COOLING: Duration = Duration::from_millis(4);
 const BURST: u32 = 4;
+const PAUSES_BEFORE_BURSTS: u64 = 32;
 
 /// What to do after a look at a thread.
 pub(super) enum Next {
@@ -44,8 +45,7 @@ pub(super) struct Thread {
     pub blocks_briefly: bool,
     /// The pauses that it has had.
     pub pauses: u64,
-    /// The pauses of its latest burst, and those of them that are still to come.
-    pub burst: u32,
+    /// The pauses of its current burst that are still to come.
     pub owed: u32,
     pub status: Status,
     /// Its CPU time at the last look, and when that last rose.
@@ -70,7 +70,6 @@ impl Thread {
             hears_ignored_signals: false,
             blocks_briefly: false,
             pauses: 0,
-            burst: 1,
             owed: 0,
             status: Status::default(),
             run: None,
@@ -101,8 +100,9 @@ impl Thread {
         }
         let wait =
             |time: Duration| if idle_for > IDLE { Next::Rest } else { Next::LookIn(time.max(idle_for / 4)) };
-        if self.owed == 0 && self.earned_at > times.run + CLOCK_LAG {
-            return wait(interval.min(self.earned_at - times.run - CLOCK_LAG).max(interval / 4));
+        let earned_at = self.earned_at + interval * (self.burst(interval) - 1);
+        if self.owed == 0 && earned_at > times.run + CLOCK_LAG {
+            return wait(interval.min(earned_at - times.run - CLOCK_LAG).max(interval / 4));
         }
 
         let Some(status) = self.task.status() else { return Next::Forget };
@@ -126,13 +126,17 @@ impl Thread {
             }
             Ok(signal) if status.runnable => {
                 if self.owed == 0 {
-                    self.burst = if interval > COOLING && self.pauses >= BURST.into() { BURST } else { 1 };
-                    self.owed = self.burst;
+                    self.owed = self.burst(interval);
                 }
                 Next::Pause { signal, clock }
             }
             Ok(_) => wait(interval / 2),
         }
+    }
+
+    /// How many pauses it has in a row, when it has earned them all.
+    pub fn burst(&self, interval: Duration) -> u32 {
+        if interval > COOLING && self.pauses >= PAUSES_BEFORE_BURSTS { BURST } else { 1 }
     }
 
     fn sleeps_with_its_own_mask(&self, status: &Status) -> bool {
@@ -200,7 +204,8 @@ impl Thread {
     pub fn charge(&mut self, run: Duration, interval: Duration) {
         self.pauses += 1;
         self.owed = self.owed.saturating_sub(1);
-        self.earned_at = (self.earned_at + interval).max(run);
+        // Credit is not saved up beyond one burst.
+        self.earned_at = (self.earned_at + interval).max(run.saturating_sub(interval * self.owed));
     }
 
     /// Takes one pause's share of the CPU time up to `run` that no trace stands for yet.

@@ -182,7 +182,12 @@ impl Interpreter {
         let registers = self.registers();
         let sp = registers.get(Register::RSP)?;
         let length = self.machine.memory.read_loosely(sp, room);
-        Some(Stack { sp, bp: registers.get(Register::RBP).unwrap_or(0), bytes: &room[..length] })
+        Some(Stack {
+            ip: registers.ip,
+            sp,
+            bp: registers.get(Register::RBP).unwrap_or(0),
+            bytes: &room[..length],
+        })
     }
 }
 
