@@ -36,14 +36,16 @@ fn work_in_children_that_are_too_brief_to_trace_stays_in_the_profile() {
 }
 
 #[test]
-fn traces_that_end_in_the_c_library_count_for_the_program_that_called_it() {
+fn code_between_frequent_readings_of_the_clock_is_traced_evenly() {
     let scratch = Scratch::new();
     scratch.expect(
         0,
-        "-e cpu-clock:u --",
+        "-e cpu-clock:u --format llvm-text --",
         &[&busy(&[]), &"clocks", &"clocks", &"clocks", &"clocks", &"clocks"],
     );
     assert_eq!(scratch.binary("busy")["method"], "traces");
+    let shares = scratch.shares("busy.prof.txt");
+    assert!((0.35..0.7).contains(&shares["after_clock"]), "{shares:?}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, never, tick};
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 
+use crate::counts::Method;
 use crate::log_output::BARS;
 use crate::message::wording;
 use crate::output::summary::{BinarySummary, Summary};
@@ -113,8 +114,9 @@ pub fn conclude(summary: &Summary, folder: &Path) -> bool {
         let (name, samples) = (&binary.name, HumanCount(binary.samples));
         if !binary.files.is_empty() {
             log::info!(
-                "{name}: {} profile from {samples} samples, in {}",
+                "{name}: {} profile from {samples} samples{}, in {}",
                 binary.verdict,
+                if binary.method == Method::Traces { " and traces" } else { "" },
                 binary.files.join(", ")
             );
         } else if binary.verdict > Verdict::Unusable

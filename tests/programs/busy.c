@@ -1,7 +1,7 @@
 /* busy STEP...: does what real programs do to a recorder, one step after another.
  *
  *   a, b          work in hot_a or hot_b for 0.2 s of CPU time
- *   clocks        work for 0.2 s, reading the clock every few hundred instructions
+ *   clocks        work for 0.2 s, reading the clock every two thousand instructions
  *   brief N       work in hot_b for 3 ms in each of N children, one after another
  *   forever       work in hot_a until killed
  *   wait          print "ready", and read a byte from standard input
@@ -32,13 +32,13 @@
 
 static volatile unsigned long sink;
 
-#define HOT(name, factor)                                       \
+#define HOT(name, factor, rounds)                               \
     __attribute__((noinline)) void name(void) {                 \
-        for (unsigned long i = 0; i < 100000; i++)              \
+        for (unsigned long i = 0; i < rounds; i++)              \
             sink = i % 16 ? sink * factor + i : sink / (i + 1); \
     }
-HOT(hot_a, 3)
-HOT(hot_b, 5)
+HOT(hot_a, 3, 100000)
+HOT(hot_b, 5, 100000)
 
 static void check(int ok, const char *what) {
     if (!ok) perror(what), exit(99);
@@ -54,9 +54,12 @@ static void work(void (*function)(void)) {
     for (double end = cpu_seconds() + 0.2; cpu_seconds() < end;) function();
 }
 
+HOT(after_clock, 7, 100)
+HOT(before_clock, 9, 100)
+
 static void read_clocks(void) {
     for (int round = 0; round < 1000; round++) {
-        for (int i = 1; i < 100; i++) sink = sink / i + round;
+        after_clock(), before_clock();
         clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
     }
 }

@@ -18,7 +18,12 @@ const LENGTHS: RangeInclusive<u32> = 3500..=7500;
 /// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
 const TYPICAL_CYCLES: f64 = 2500.0;
 /// The most by which a trace that is quick, or ends early, outweighs a typical one.
-const GREATEST_BOOST: f64 = 6.0;
+const GREATEST_BOOST: f64 = 24.0;
+/// Between two system calls, every trace reaches the code before the second and few cover that after the
+/// first. Keeping one part in this many of each evens that out, except within that part of the way.
+const KEPT_BEFORE_EARLY_END: usize = 4;
+/// A range lies between two branches, so a handful must stay.
+const LEAST_KEPT_BRANCHES: usize = 4;
 
 /// A trace whose branches are still in the interpreter.
 pub(super) struct Draft {
@@ -55,6 +60,11 @@ impl Scribe {
         let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
         let registers = Registers::of(task.tid)?;
         let outcome = self.interpreter.trace(task.tid, space, &registers, self.length);
+        let branches = self.interpreter.branches().len();
+        if outcome.early_end.is_some_and(|end| end != End::WorkLimit) && branches > LEAST_KEPT_BRANCHES {
+            let kept = (branches / KEPT_BEFORE_EARLY_END).max(LEAST_KEPT_BRANCHES);
+            self.interpreter.trace_up_to(task.tid, space, &registers, self.length, kept);
+        }
         let stack = self.stack.as_mut().and_then(|room| self.interpreter.stack(room));
         let stack = stack.map(|stack| (Stack { bytes: &[], ..stack }, stack.bytes.len()));
         Ok(Draft { task, time, start: RuntimeAddress(registers.ip()), early_end: outcome.early_end, stack })

@@ -123,6 +123,18 @@ impl Interpreter {
     /// Threads that give the same `space` share decoded code. The result counts only once
     /// [`Self::confirm`] has agreed.
     pub fn trace(&mut self, tid: Tid, space: u64, registers: &Registers, length: u32) -> Outcome {
+        self.trace_up_to(tid, space, registers, length, MAX_BRANCHES)
+    }
+
+    /// The same, for at most so many `branches`.
+    pub fn trace_up_to(
+        &mut self,
+        tid: Tid,
+        space: u64,
+        registers: &Registers,
+        length: u32,
+        branches: usize,
+    ) -> Outcome {
         let (machine, code) = (&mut self.machine, self.spaces.get_or_insert_mut(space, Code::new));
         machine.registers.clone_from(registers);
         machine.memory.reset(tid);
@@ -132,7 +144,7 @@ impl Interpreter {
         path.branches.clear();
         path.blocks.clear();
         path.addresses.clear();
-        let early_end = machine.run(code, length, path).err();
+        let early_end = machine.run(code, length, branches, path).err();
         Outcome { instructions: path.addresses.len() as u32, early_end }
     }
 
@@ -192,7 +204,7 @@ impl Interpreter {
 }
 
 impl Machine {
-    fn run(&mut self, code: &mut Code, length: u32, path: &mut Path) -> Result<(), End> {
+    fn run(&mut self, code: &mut Code, length: u32, branches: usize, path: &mut Path) -> Result<(), End> {
         let already_decoded = code.ops.len();
         let mut after = None;
         loop {
@@ -221,7 +233,7 @@ impl Machine {
             if let Some(target) = self.jump {
                 self.registers.ip = target;
                 path.branches.push(Branch { from: RuntimeAddress(block.last), to: RuntimeAddress(target) });
-                if work >= length as usize || path.branches.len() == MAX_BRANCHES {
+                if work >= length as usize || path.branches.len() >= branches {
                     return Ok(());
                 }
             } else if work > length as usize + MAX_STRAIGHT_WORK {
