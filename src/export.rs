@@ -129,7 +129,8 @@ impl Exporter {
         let untraced =
             beside.map(|samples| infer::untraced(counts, samples, &self.binary.elf, &self.symbols));
         let untraced = untraced.unwrap_or_default();
-        let (functions, code, flow, dropped) = self.executions(counts, method, &untraced, options);
+        let (functions, code, measured, dropped) = self.executions(counts, method, &untraced, options);
+        let flow = measured.with(&untraced);
         let fault = self.debug_info.as_ref().ok().and_then(DebugInfo::fault);
         if let Some(fault) = fault {
             let nothing_left = functions.is_empty() && only_for_compilers;
@@ -142,6 +143,7 @@ impl Exporter {
             sampled: &sampled,
             probes: probes.as_ref(),
             counts,
+            measured: &measured,
             untraced: &untraced,
             elf: &self.binary.elf,
             method,
@@ -177,6 +179,7 @@ impl Exporter {
     }
 
     /// The functions that ran, their instructions, how often those ran, and the records that were left out.
+    /// The first two also cover `untraced`.
     fn executions(
         &mut self,
         counts: &Counts,
@@ -196,9 +199,7 @@ impl Exporter {
         let callers = counts.contexts.keys().filter(|_| options.context_sensitive).flatten().copied();
         let (functions, code) =
             self.read(ends.chain(callers).filter_map(link).chain(untraced.addresses()).collect());
-        let (mut flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
-        flow.ranges.extend(&untraced.ranges);
-        flow.transfers.extend(&untraced.transfers);
+        let (flow, dropped) = branches::flow(&counts.runs, counts.unit(), link, &code);
         (functions, code, flow, dropped)
     }
 
@@ -271,6 +272,8 @@ struct Files<'a> {
     sampled: &'a Sampled<'a>,
     probes: Option<&'a Probes>,
     counts: &'a Counts,
+    /// The two parts of the flow of `sampled`.
+    measured: &'a Flow,
     untraced: &'a Flow,
     elf: &'a Elf,
     method: Method,
@@ -295,7 +298,11 @@ impl Files<'_> {
                 )
             }
             Format::Bolt if self.method == Method::Samples => bolt::write_samples(self.sampled),
-            Format::Bolt => bolt::write_branches(self.sampled),
+            // An estimate has no edges, and BOLT would move its blocks away as cold.
+            Format::Bolt => {
+                let Sampled { code, symbols, functions, .. } = *self.sampled;
+                bolt::write_branches(&Sampled::new(self.measured, code, symbols, functions))
+            }
             Format::Order => order::write(self.sampled),
             Format::Folded => return None,
         };

@@ -342,6 +342,14 @@ fn elfutils_debuginfod_is_asked_only_on_request() {
         |option| site.convert(beside_server(support::AFDO_LIVE).args(site.converter(option).get_args()));
     let requests = || fs::read_to_string(site.path("log")).unwrap().matches("UA:elfutils").count();
     assert!(convert("").is_err() && requests() == 0);
+    let doctor = |option: &[&str]| {
+        let said =
+            output(beside_server(support::AFDO_LIVE).args(["doctor", "debug/shapes"]).args(option)).stdout;
+        String::from_utf8_lossy(&said)
+            .lines()
+            .any(|line| line.contains("line tables") && line.contains(" ok "))
+    };
+    assert_eq!([doctor(&[]), doctor(&["--debuginfod"])], [false, true]);
     assert_eq!(convert("--debuginfod").unwrap(), expected);
     wait_for("the server to log the requests", || (requests() >= 3).then_some(()));
     // What was fetched is in the cache, which needs no server.

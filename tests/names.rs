@@ -132,7 +132,6 @@ fn a_rust_build_without_discriminators_draws_advice() {
     }
 }
 
-/// The recipe of docs/formats.md.
 #[test]
 fn cargo_applies_the_profile_and_keeps_the_users_flags() {
     let package = tempfile::tempdir().unwrap();

@@ -36,6 +36,20 @@ fn work_in_children_that_are_too_brief_to_trace_stays_in_the_profile() {
 }
 
 #[test]
+fn bolt_gets_no_function_without_its_edges() {
+    let scratch = Scratch::new();
+    let mut command = scratch.command("-e cpu-clock:u --format bolt --");
+    run(command.arg(busy(&[])).args(["a"; 10]).args(["brief", "100"]));
+    let text = std::fs::read_to_string(scratch.out("busy.bolt")).unwrap();
+    let has_edge = |from: Option<&str>, to| {
+        let mut edges = text.lines().map(|line| Vec::from_iter(line.split(' ')));
+        edges.any(|edge| from.is_none_or(|from| edge[1] == from) && edge[4] == to)
+    };
+    assert!(has_edge(Some("hot_a"), "hot_a"), "{text}");
+    assert_eq!(has_edge(None, "hot_b"), has_edge(Some("hot_b"), "hot_b"), "{text}");
+}
+
+#[test]
 fn code_between_frequent_readings_of_the_clock_is_traced_evenly() {
     let scratch = Scratch::new();
     scratch.expect(

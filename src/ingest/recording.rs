@@ -61,7 +61,8 @@ impl Recording {
     /// Notes that `chunk` has just been read.
     pub fn note_arrival(&mut self, chunk: &Chunk) {
         let time = chunk.entries().last().map_or(0, |entry| entry.time);
-        self.clock.note(time, self.store.provenance.modified);
+        // A large file is tallied before its end has been read.
+        self.clock.note(time.max(self.store.provenance.last_sample), self.store.provenance.modified);
     }
 
     #[inline(always)]

@@ -29,6 +29,7 @@ const MAX_IDS: usize = 1 << 22;
 
 const FEATURE_BUILD_ID: u64 = 2;
 const FEATURE_EVENT_DESC: u64 = 12;
+const FEATURE_SAMPLE_TIME: u64 = 21;
 
 /// Which of perf's formats starts with `start`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +72,8 @@ pub struct Description {
     pub events: Events,
     /// The build ids of its user-mode binaries, by path.
     pub build_ids: HashMap<PathBuf, BuildId>,
+    /// The time of its last sample, or zero if it does not say.
+    pub last_sample: u64,
     ids: usize,
 }
 
@@ -110,7 +113,7 @@ impl FileHeader {
         let present = (0..64).filter(|feature| features >> feature & 1 == 1);
         for (index, feature) in (0..).zip(present) {
             // The features follow the records, so a cut file has lost them. Its records are still good.
-            if [FEATURE_BUILD_ID, FEATURE_EVENT_DESC].contains(&feature)
+            if [FEATURE_BUILD_ID, FEATURE_EVENT_DESC, FEATURE_SAMPLE_TIME].contains(&feature)
                 && let Ok(bytes) =
                     section(end.saturating_add(16 * index), 16).and_then(|at| pointed_to(Fields(&at)))
             {
@@ -153,6 +156,7 @@ impl Description {
                     event.name = name;
                 }
             }
+            FEATURE_SAMPLE_TIME => self.last_sample = Fields::at(bytes, 8).u64()?,
             _ => {}
         }
         Some(())

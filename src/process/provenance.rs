@@ -14,6 +14,8 @@ pub struct Provenance {
     pub live: bool,
     /// When it was last written to, if it is a file.
     pub modified: Option<SystemTime>,
+    /// The time of its last sample by its own clock, or zero if it does not say.
+    pub last_sample: u64,
     /// When we began to read it, if it is a pipe.
     pub started: Option<SystemTime>,
     /// The build ids in its header, by path.

@@ -2,6 +2,8 @@
 //!
 //! Branch records give a flow directly, and plain samples give an estimate of one.
 
+use std::borrow::Cow;
+
 use crate::address::LinkAddress;
 
 /// Straight-line code that ran from end to end.
@@ -42,6 +44,16 @@ pub struct Flow {
 impl Flow {
     /// GCC scales counts within signed 64-bit integers, and needs the headroom above this.
     pub const LARGEST_COUNT: u64 = 1 << 48;
+
+    /// This flow and `more` together.
+    pub fn with(&self, more: &Self) -> Cow<'_, Self> {
+        let mut sum = Cow::Borrowed(self);
+        if !more.ranges.is_empty() {
+            sum.to_mut().ranges.extend(&more.ranges);
+            sum.to_mut().transfers.extend(&more.transfers);
+        }
+        sum
+    }
 
     /// An address in each function that it touches.
     pub fn addresses(&self) -> impl Iterator<Item = LinkAddress> {

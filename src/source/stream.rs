@@ -264,6 +264,7 @@ impl Recording {
 }
 
 fn describe(description: &header::Description, provenance: &Provenance) -> Input {
-    let provenance = Provenance { build_ids: description.build_ids.clone(), ..provenance.clone() };
+    let (build_ids, last_sample) = (description.build_ids.clone(), description.last_sample);
+    let provenance = Provenance { build_ids, last_sample, ..provenance.clone() };
     Input::Description(Description { events: description.events.list().to_vec(), provenance })
 }

@@ -9,7 +9,7 @@ use super::{infer, sorted_hits};
 use crate::address::LinkAddress;
 use crate::binary::elf::Elf;
 use crate::binary::symbols::Symbols;
-use crate::counts::Counts;
+use crate::counts::{Counts, Weight};
 use crate::profile::flow::Flow;
 
 /// With fewer samples, a function that no trace ran may really be cold.
@@ -56,8 +56,7 @@ pub fn untraced(traces: &Counts, samples: &Counts, elf: &Elf, symbols: &Symbols)
         .for_each(|(at, time)| functions.entry(function_at(at)).or_default().sampled_time += time);
     times(traces, elf)
         .for_each(|(at, time)| functions.entry(function_at(at)).or_default().traced_time += time);
-    let [sample, trace] =
-        [samples, traces].map(|counts| counts.traced_time as f64 / counts.samples.max(1) as f64);
+    let [sample, trace] = [samples, traces].map(time_of_one);
     let shortfalls: BTreeMap<_, _> = functions
         .iter()
         .filter_map(|(&function, seen)| Some((function, seen.shortfall(sample, trace)?)))
@@ -72,7 +71,10 @@ pub fn untraced(traces: &Counts, samples: &Counts, elf: &Elf, symbols: &Symbols)
     let estimated: f64 = (flow.ranges.iter())
         .map(|range| range.count as f64 * bytes(range.first, range.last) * (1.0 - shortfall_at(range.first)))
         .sum();
-    let rate = functions.values().map(|seen| seen.traced_bytes).sum::<f64>() / estimated.max(1.0);
+    let rate = functions.values().map(|seen| seen.traced_bytes).sum::<f64>() / estimated;
+    if !rate.is_finite() {
+        return Flow::default();
+    }
     let keep = |address, count: &mut u64| {
         *count = ((*count as f64 * rate * shortfall_at(address)).ceil() as u64).min(Flow::LARGEST_COUNT);
         *count > 0
@@ -87,6 +89,16 @@ fn times(counts: &Counts, elf: &Elf) -> impl Iterator<Item = (LinkAddress, f64)>
     let hits = sorted_hits(counts, elf);
     let each = counts.traced_time as f64 / hits.iter().map(|hit| hit.1).sum::<f64>();
     hits.into_iter().map(move |(address, samples)| (address, samples * each))
+}
+
+/// The time that one sample or trace stands for. Fading lowers the mean, but the squared difference
+/// between the halves of an address is still expected to be the sum of its squared weights.
+fn time_of_one(counts: &Counts) -> f64 {
+    let mut hits = Vec::from_iter(&counts.hits);
+    hits.sort_unstable_by_key(|(offset, _)| **offset);
+    let total: f64 = hits.iter().map(|(_, weight)| weight.total()).sum();
+    let squares: f64 = hits.iter().map(|(_, Weight([first, second]))| (first - second).powi(2)).sum();
+    counts.traced_time as f64 * (squares / total.powi(2)).max(1.0 / counts.samples.max(1) as f64)
 }
 
 /// A range ends where its last instruction starts, which is taken to be of the usual length.
