@@ -20,7 +20,7 @@ use crate::process::provenance::Provenance;
 
 /// The longest that records stay in a ring. Tracing learns of busy threads from their samples, so it needs them sooner.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
-const SWEEP_INTERVAL_TRACING: Duration = Duration::from_millis(20);
+const SWEEP_INTERVAL_TRACING: Duration = Duration::from_millis(50);
 const SWEEP_INTERVAL_TRACING_A_COMMAND: Duration = Duration::from_millis(5);
 
 /// How long after its timestamp a record may reach its ring, if its CPU is taken away in between.

@@ -12,6 +12,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, TryRecvError};
 use lru::LruCache;
 use nix::errno::Errno;
+use nix::time::ClockId;
+use nix::unistd::{SysconfVar, sysconf};
+use procfs::{Current, LoadAverage};
 
 use super::alarm::{Alarm, Suspension};
 use super::ledger::Ledger;
@@ -41,6 +44,8 @@ const INTERRUPT_COST: Duration = Duration::from_micros(15);
 const RESUME_COST: Duration = Duration::from_micros(30);
 /// What else it loses to each trace, as to cold caches: the gap between the reckoned and the felt cost.
 const AFTERMATH: Duration = Duration::from_micros(130);
+/// More than our own work for one pause. The rest was done while no thread was busy.
+const GREATEST_WORK: Duration = Duration::from_millis(1);
 
 /// Why a shift ended.
 pub(super) enum Shift {
@@ -74,6 +79,9 @@ pub(super) struct Pauser {
     next_look: Instant,
     /// What a thread loses to one pause, averaged over the last few dozen.
     mean_cost: Duration,
+    /// The tracing thread's CPU time at the last pause.
+    worked: Duration,
+    cpus: i64,
     random: u64,
 }
 
@@ -94,6 +102,8 @@ impl Pauser {
             windows: Vec::new(),
             next_look: Instant::now(),
             mean_cost: Duration::from_micros(300),
+            worked: Duration::ZERO,
+            cpus: sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1),
             random: 0,
         }
     }
@@ -122,7 +132,7 @@ impl Pauser {
             if self.windows.is_empty() {
                 alarm.set(None)?;
                 // Waiting on the channel would yield the CPU first, which costs the next wake-up its promptness.
-                std::thread::sleep(wait.min(LONGEST_WAIT));
+                std::thread::sleep(wait.min(self.interval().clamp(LONGEST_WAIT / 2, WINDOW_LIFE)));
             } else {
                 if !wait.is_zero() {
                     alarm.set(Some(wait.min(LONGEST_WAIT)))?;
@@ -275,13 +285,21 @@ impl Pauser {
         let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
         let busy = used + times.waited.saturating_sub(times_before.waited);
         let length = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
-        let cost = length + interrupts_cost(used, period) + RESUME_COST + AFTERMATH;
+        let cost = length + interrupts_cost(used, period) + RESUME_COST + AFTERMATH + self.displaced(served);
         self.settle(tid, Pause { stop, length, cost, at: times.run }, draft);
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
             None => self.schedule_next_pause(tid),
         }
         closed
+    }
+
+    /// Our own work since the last pause, beyond the time `served` in this one, if no CPU is free for it.
+    fn displaced(&mut self, served: Duration) -> Duration {
+        let now = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
+        let work = now.saturating_sub(std::mem::replace(&mut self.worked, now) + served);
+        let is_crowded = LoadAverage::current().is_ok_and(|load| i64::from(load.cur) > self.cpus);
+        if is_crowded { work.min(GREATEST_WORK) } else { Duration::ZERO }
     }
 
     /// Does what a stop calls for, while the thread is held. It has `used` so much CPU time in the window.

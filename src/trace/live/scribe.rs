@@ -14,7 +14,7 @@ use crate::trace::{End, MAX_STACK_BYTES, Stack, Trace};
 /// The length of a trace, in the interpreter's units, is what keeps the median pause at this.
 const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
 /// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
-const LENGTHS: RangeInclusive<u32> = 3500..=7500;
+const LENGTHS: RangeInclusive<u32> = 2800..=7500;
 /// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
 const TYPICAL_CYCLES: f64 = 2500.0;
 /// The most by which a trace that is quick, or ends early, outweighs a typical one.
