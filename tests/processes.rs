@@ -104,6 +104,8 @@ fn mappings_are_read_again_after_their_records_were_lost() {
     let mut target =
         Stepped::start(scratch.tool("taskset").args(["-c", &cpu, "setarch", "-R"]).arg(first).args(steps));
     let recorder = scratch.attach(&target.0, "-F 40000 --call-graph none --format llvm-text");
+    // After a roll, the first program's mappings have been read.
+    scratch.roll_until(&recorder.0, Signal::SIGUSR1, |_| true);
     recorder.0.signal(Signal::SIGSTOP);
     target.resume();
     target.line();
