@@ -34,6 +34,12 @@ fn target(mode: &str) -> Running {
     start_until_ready(Command::new(watchful()).arg(mode))
 }
 
+/// A build that has calls such as `sigtimedwait`.
+fn target_that_sees_blocked_signals(mode: &str, compiler: &str, flags: &[&str]) -> Running {
+    let build = program("watchful", compiler, &[&["-g", "-pthread", "-DSEES_BLOCKED"], flags].concat());
+    start_until_ready(Command::new(build).arg(mode))
+}
+
 fn id(running: &Running) -> Pid {
     Pid::from_raw(running.0.id() as i32)
 }
@@ -106,7 +112,7 @@ fn no_signal_is_lost_added_or_reordered() {
 
 #[test]
 fn a_worker_that_blocks_all_signals_is_traced_and_finds_none_pending() {
-    survives_traces(target("worker_blocks_all"), 300);
+    survives_traces(target_that_sees_blocked_signals("worker_blocks_all", "gcc", &[]), 300);
 }
 
 #[test]
@@ -228,9 +234,20 @@ fn a_wait_that_lets_the_blocked_signal_in_is_not_cut_short() {
 
 #[test]
 fn a_thread_that_would_see_the_signal_is_never_paused() {
-    for mode in ["handles_the_quiet_signals", "waits_for_any_signal"] {
-        assert_eq!(is_left_to_samples(target(mode), Refusal::NoQuietSignal).pauses, 0);
+    let waiter = target_that_sees_blocked_signals("waits_for_any_signal", "gcc", &[]);
+    for target in [target("handles_the_quiet_signals"), waiter] {
+        assert_eq!(is_left_to_samples(target, Refusal::NoQuietSignal).pauses, 0);
     }
+}
+
+#[test]
+fn a_thread_that_blocks_signals_for_moments_is_traced_and_receives_none() {
+    let mode = "blocks_briefly_and_takes_any_signal";
+    for (compiler, flags) in [("gcc", &[][..]), ("gcc", &["-static"]), ("musl-gcc", &[])] {
+        survives_traces(target_that_sees_blocked_signals(mode, compiler, flags), 300);
+    }
+    let stripped = target_that_sees_blocked_signals(mode, "gcc", &["-static", "-s"]);
+    assert_eq!(is_left_to_samples(stripped, Refusal::WaitsForSignals).pauses, 0);
 }
 
 #[test]

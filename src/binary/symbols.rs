@@ -53,6 +53,11 @@ impl Symbols {
             .unwrap_or_default()
     }
 
+    /// What a shared library offers to others, under the names that they use.
+    pub fn exported(elf: &Elf) -> Self {
+        Self::table(elf, elf::SHT_DYNSYM).unwrap_or_default()
+    }
+
     /// The function that `address` lies in. Of several names for it, a global one is preferred.
     pub fn containing(&self, address: LinkAddress) -> Option<&Symbol> {
         let before = &self.functions[..self.functions.partition_point(|symbol| symbol.start <= address)];

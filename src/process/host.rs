@@ -85,15 +85,15 @@ fn parse_map(line: &[u8]) -> Option<Mmap> {
 }
 
 /// The links in `/proc` that may lead to a mapped file, even one that has been deleted or replaced.
-/// The second needs CAP_CHECKPOINT_RESTORE.
 pub fn links_to(tid: Tid, is_wanted: impl Fn(&Mmap) -> bool) -> impl Iterator<Item = PathBuf> {
-    let directory = PathBuf::from(format!("/proc/{}", tid.0));
-    let executable = directory.join("exe");
-    let mapped = std::iter::once_with(move || {
-        let mmap = maps(tid).into_iter().find(is_wanted)?;
-        Some(directory.join(format!("map_files/{:x}-{:x}", mmap.start, mmap.start + mmap.length)))
-    });
-    [executable].into_iter().chain(mapped.flatten())
+    let mapped =
+        std::iter::once_with(move || Some(link_to_mapped(tid, &maps(tid).into_iter().find(is_wanted)?)));
+    [format!("/proc/{}/exe", tid.0).into()].into_iter().chain(mapped.flatten())
+}
+
+/// The link to the file behind one mapping. Following it needs CAP_CHECKPOINT_RESTORE.
+pub fn link_to_mapped(tid: Tid, mmap: &Mmap) -> PathBuf {
+    format!("/proc/{}/map_files/{:x}-{:x}", tid.0, mmap.start, mmap.start + mmap.length).into()
 }
 
 /// The bytes at `address` in a thread's process. Reading faults the page in, so ask only where code has run.

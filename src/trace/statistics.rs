@@ -54,6 +54,11 @@ pub enum Refusal {
     Not64Bit,
     #[error("it handles or blocks both SIGURG and SIGWINCH, so it would see the signal that pauses it")]
     NoQuietSignal,
+    #[error(
+        "it may wait for any signal, and could get the one that pauses it; that is only ruled out with musl or \
+         glibc 2.32, symbols for a static build, and hardware breakpoints"
+    )]
+    WaitsForSignals,
     #[error("it is sent signals that it ignores, which ptrace would let interrupt its system calls")]
     IgnoredSignals,
 }

@@ -161,15 +161,6 @@ static sigset_t block_all(void) {
     return all;
 }
 
-static void waits_for_any_signal(void) {
-    sigset_t all = block_all();
-    ready();
-    for (int signal = 0; signal != SIGTERM; compute(500)) {
-        signal = sigtimedwait(&all, NULL, &(struct timespec){0, 500000});
-        EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
-    }
-}
-
 /* The usual way to wait for events and signals without a race. */
 static void blocks_briefly_and_waits_unblocked(void) {
     struct epoll_event event;
@@ -179,6 +170,30 @@ static void blocks_briefly_and_waits_unblocked(void) {
     for (int poll = epoll_create1(0); !done; sigprocmask(SIG_SETMASK, &none, NULL)) {
         compute(2000), block_all(), compute(20);
         EXPECT(epoll_pwait(poll, &event, 1, 1, &none) == 0 || done);
+    }
+}
+
+/* A program is treated with more care if it has any call that can see a blocked signal. */
+#ifdef SEES_BLOCKED
+static void waits_for_any_signal(void) {
+    sigset_t all = block_all();
+    ready();
+    for (int signal = 0; signal != SIGTERM; compute(500)) {
+        signal = sigtimedwait(&all, NULL, &(struct timespec){0, 500000});
+        EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
+    }
+}
+
+static void blocks_briefly_and_takes_any_signal(void) {
+    sigset_t none;
+    sigemptyset(&none);
+    ready();
+    for (int signal = 0; signal != SIGTERM && !done; sigprocmask(SIG_SETMASK, &none, NULL)) {
+        compute(2000);
+        sigset_t all = block_all();
+        compute(30);
+        signal = sigtimedwait(&all, NULL, &(struct timespec){0, 0});
+        EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
     }
 }
 
@@ -197,6 +212,7 @@ static void worker_blocks_all(void) {
     ready();
     pthread_join(worker, NULL);
 }
+#endif
 
 static void *compute_a_while(void *unused) {
     for (int left = 300 + rand() % 300; left--;) compute(100);
@@ -269,9 +285,12 @@ int main(int argc, char **argv) {
 #define MODE(function) {#function, function}
     static const struct { const char *name; void (*run)(void); } modes[] = {
         MODE(waits), MODE(ignores_a_flood), MODE(ignores_a_flood_beside_a_sleeper), MODE(counts_signals),
-        MODE(handles_the_quiet_signals), MODE(waits_for_any_signal), MODE(worker_blocks_all), MODE(churns),
+        MODE(handles_the_quiet_signals), MODE(churns),
         MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins), MODE(blocks_briefly_and_waits_unblocked),
         MODE(has_children_beside_a_socket_with_a_timeout),
+#ifdef SEES_BLOCKED
+        MODE(waits_for_any_signal), MODE(blocks_briefly_and_takes_any_signal), MODE(worker_blocks_all),
+#endif
     };
     arguments = argv;
     signal(SIGTERM, finish);

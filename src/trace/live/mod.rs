@@ -6,10 +6,12 @@
 
 mod alarm;
 mod ledger;
+mod linkage;
 mod pauser;
 mod scribe;
 mod task;
 mod thread;
+mod timer;
 mod undo;
 mod vet;
 mod window;

@@ -21,6 +21,7 @@ use super::ledger::Ledger;
 use super::scribe::{Draft, Scribe};
 use super::task::{Clock, Task, signals};
 use super::thread::{Next, Thread};
+use super::timer::Timer;
 use super::undo;
 use super::vet::Process;
 use super::window::{self, Report, Stop, Window};
@@ -110,6 +111,7 @@ impl Pauser {
 
     /// Traces until the calling thread has to exit.
     pub fn shift(&mut self) -> nix::Result<Shift> {
+        self.worked = Duration::ZERO;
         let end = self.work(Alarm::for_this_thread()?);
         // A thread that has stopped by now may need more than the kernel's detaching.
         while let Report::Stopped(tid, code) = window::peek(false) {
@@ -224,7 +226,11 @@ impl Pauser {
         let Some(thread) = self.threads.peek(&tid) else { return };
         let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { PERIOD };
         self.scribe.prepare(thread.process.space);
-        match Window::open(thread.task, clock, signal, period) {
+        let timer = Timer::start(thread.task, signal, period, thread.process.exposure);
+        if timer.as_ref().is_ok_and(|timer| timer.has_breakpoint() && !thread.surely_admits(timer)) {
+            return self.schedule(tid, self.interval() / 2);
+        }
+        match timer.and_then(|timer| Window::open(thread.task, clock, timer)) {
             Ok(window) => self.windows.push((window, Instant::now() + WINDOW_LIFE)),
             Err(Some(refusal)) => self.refuse(tid, refusal),
             Err(None) => drop(self.threads.pop(&tid)),
@@ -246,13 +252,16 @@ impl Pauser {
     /// Gives more time to a window whose thread only lacks a CPU.
     fn has_expired_window(&mut self) -> bool {
         let now = Instant::now();
+        if self.windows.iter().any(|(window, _)| window.timer.has_been_cut_off()) {
+            return true;
+        }
         self.windows.iter_mut().filter(|(_, expiry)| *expiry <= now).any(|(window, expiry)| {
             *expiry = now + WINDOW_LIFE;
-            let used = window.used();
+            let used = window.timer.used();
             let expired = used > WINDOW_LIFE / 2
                 || !window.task.status().is_some_and(|status| status.runnable && status.traced);
             if expired {
-                self.mean_cost += interrupts_cost(used, window.period) / 32;
+                self.mean_cost += interrupts_cost(used, window.timer.period) / 32;
             }
             expired
         })
@@ -269,11 +278,11 @@ impl Pauser {
         window.task.tid = tid;
 
         let stop = window.classify(code);
-        let (used, times) = (window.used(), window.clock.read());
+        let (used, times) = (window.timer.used(), window.clock.read());
         let (draft, refusal) = self.handle(&window, stop, used);
         let closed = window.close(stop);
-        let (served, span) = (noticed.elapsed(), window.opened.elapsed());
-        let Window { task, period, times_before, .. } = window;
+        let (served, span) = (noticed.elapsed(), window.timer.started.elapsed());
+        let Window { task, times_before, timer: Timer { period, .. }, .. } = window;
         drop(window);
 
         let Some((times, thread)) = times.zip(self.threads.peek(&former)).filter(|_| !execs) else {
@@ -313,7 +322,7 @@ impl Pauser {
             }
             // A timer that had to fire twice first found the thread in the kernel. A trace from here
             // would credit the code after a system call with the call's time.
-            (Stop::Timer, Some(thread)) if used < window.period * 2 => {
+            (Stop::Timer, Some(thread)) if used < window.timer.period * 2 => {
                 match self.scribe.draft(task, thread.process.space) {
                     Err(Errno::ENOEXEC) => (None, Some(Refusal::Not64Bit)),
                     result => (result.ok(), None),

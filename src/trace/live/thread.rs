@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::linkage::Exposure;
 use super::task::{Clock, Signals, Status, Task, signals};
+use super::timer::{GLIBC_SIGNAL, Timer};
 use super::vet::Process;
-use super::window::GLIBC_SIGNAL;
 use crate::trace::Refusal;
 
 /// The looks that must agree on a signal before it is sent, as some threads block signals now and then.
@@ -58,6 +59,8 @@ pub(super) struct Thread {
     looks: u32,
     /// Whether a look has seen the mask that it runs with, and not one that a system call lent it.
     mask_seen: bool,
+    /// It ran without sleeping between the last two looks, so it was not on its way out of a wait.
+    ran_on: bool,
 }
 
 impl Thread {
@@ -78,6 +81,7 @@ impl Thread {
             blocked: 0,
             looks: 0,
             mask_seen: false,
+            ran_on: false,
         }
     }
 
@@ -111,10 +115,9 @@ impl Thread {
         {
             return Next::Forget;
         }
-        // A thread that has run without sleeping since the last look is not on its way out of a wait.
-        let ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
-        self.mask_seen =
-            self.mask_seen || if status.runnable { ran_on } else { self.sleeps_with_its_own_mask(&status) };
+        self.ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
+        self.mask_seen = self.mask_seen
+            || if status.runnable { self.ran_on } else { self.sleeps_with_its_own_mask(&status) };
         self.status = status;
         self.blocked |= status.blocked;
         self.looks = self.looks.saturating_add(1);
@@ -137,6 +140,24 @@ impl Thread {
     /// How many pauses it has in a row, when it has earned them all.
     pub fn burst(&self, interval: Duration) -> u32 {
         if interval > COOLING && self.pauses >= PAUSES_BEFORE_BURSTS { BURST } else { 1 }
+    }
+
+    /// Whether its own mask, and not one that a wait has lent it, now lets in the signal of `timer`.
+    pub fn surely_admits(&self, timer: &Timer) -> bool {
+        let has_run = || !timer.used().is_zero();
+        let left_any_wait = self.ran_on || has_run() || {
+            // We may have taken its CPU.
+            std::thread::sleep(Duration::from_micros(20));
+            has_run()
+        };
+        self.task.status().is_some_and(|status| {
+            status.blocked & signals(&[timer.signal]) == 0
+                && if status.runnable {
+                    left_any_wait && status.sleeps == self.status.sleeps
+                } else {
+                    self.sleeps_with_its_own_mask(&status)
+                }
+        })
     }
 
     fn sleeps_with_its_own_mask(&self, status: &Status) -> bool {
@@ -171,12 +192,17 @@ impl Thread {
         let quiet = [libc::SIGURG, libc::SIGWINCH]
             .into_iter()
             .find(|&one| has(status.dropped() & !self.blocked, one));
+        let quiet = match quiet {
+            None => Err(Refusal::NoQuietSignal),
+            Some(_) if self.process.exposure == Exposure::Anywhere => Err(Refusal::WaitsForSignals),
+            Some(signal) => Ok(signal),
+        };
         // Worker threads often block all that they can. If the queue were full, the kernel would send SIGIO.
-        let glibc_will_do = self.process.uses_glibc.load(Relaxed)
+        let glibc_will_do = self.process.uses_glibc
             && has(status.caught & !self.blocked, GLIBC_SIGNAL)
             && has(status.blocked, libc::SIGIO)
             && status.queue_room > 1000;
-        quiet.or(glibc_will_do.then_some(GLIBC_SIGNAL)).ok_or(Refusal::NoQuietSignal)
+        quiet.or_else(|refusal| glibc_will_do.then_some(GLIBC_SIGNAL).ok_or(refusal))
     }
 
     /// Whether signals for its process are first offered to it, while another thread could fail with `EINTR`.

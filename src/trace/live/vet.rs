@@ -1,8 +1,7 @@
 //! Decides whether ptrace would change what a process does, before any of its threads is touched.
 
-use std::fs::File;
 use std::hash::BuildHasher;
-use std::io::{BufRead, BufReader, ErrorKind, Read};
+use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -10,20 +9,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
-use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSymbol, ReadCache};
 
 use super::ledger::Ledger;
+use super::linkage::{Exposure, Linkage, Reader, is_named};
 use super::task::Task;
 use super::undo;
-use crate::address::{Pid, Tid};
+use crate::address::Pid;
+use crate::perf::record::Mmap;
+use crate::process::host;
 use crate::trace::Refusal;
 
 const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// A young process is still loading libraries and starting threads, so it is vetted again soon.
 const FIRST_REVIEW: Duration = Duration::from_millis(20);
 const LAST_REVIEW: Duration = Duration::from_secs(5);
-const MAX_MAPS_BYTES: u64 = 4 << 20;
 const MAX_THREADS_LOOKED_AT: usize = 128;
 
 /// A process that may be traced, for as long as it runs this executable.
@@ -31,10 +30,11 @@ pub(super) struct Process {
     pub executable: (u64, u64),
     /// Equal for processes that have the same executable at the same address, as forked workers do.
     pub space: u64,
-    pub uses_glibc: AtomicBool,
+    pub uses_glibc: bool,
+    pub exposure: Exposure,
     /// Whether a thread has been seen in a system call that a stray signal would end with `EINTR`.
     pub has_sleepers: AtomicBool,
-    /// Set when a later review says no.
+    /// Set when a later review says otherwise.
     pub withdrawn: AtomicBool,
 }
 
@@ -47,12 +47,13 @@ struct Ruling {
 
 pub(super) struct Vetter {
     rulings: LruCache<Pid, Ruling>,
+    reader: Reader,
     ledger: Ledger,
 }
 
 impl Vetter {
     pub fn new(ledger: Ledger) -> Self {
-        Self { rulings: LruCache::new(MAX_PROCESSES), ledger }
+        Self { rulings: LruCache::new(MAX_PROCESSES), reader: Reader::new(), ledger }
     }
 
     /// The process of `task`, if it is there and may be traced.
@@ -67,14 +68,18 @@ impl Vetter {
             _ => {
                 let known = before.as_ref().and_then(|ruling| ruling.result.clone().ok());
                 let result = match executable {
-                    Some(executable) => review(task, executable, known.clone())?,
+                    Some(executable) => self.review(task, executable, known.as_ref())?,
                     None => Err(Refusal::PtraceRefused),
                 };
                 if let Err(refusal) = result
                     && (before.is_none() || known.is_some())
                 {
-                    known.inspect(|process| process.withdrawn.store(true, Relaxed));
                     self.ledger.refuse(refusal);
+                }
+                if let Some(known) =
+                    known.filter(|known| !result.as_ref().is_ok_and(|now| Arc::ptr_eq(now, known)))
+                {
+                    known.withdrawn.store(true, Relaxed);
                 }
                 let lasts = before.map_or(FIRST_REVIEW, |ruling| LAST_REVIEW.min(ruling.lasts * 2));
                 Ruling { executable, result, given: Instant::now(), lasts }
@@ -84,73 +89,49 @@ impl Vetter {
         self.rulings.put(task.pid, ruling);
         process
     }
-}
 
-/// Gives nothing for a process that has gone.
-fn review(
-    task: Task,
-    executable: (u64, u64),
-    known: Option<Arc<Process>>,
-) -> Option<Result<Arc<Process>, Refusal>> {
-    if known.is_none() {
-        if task.path("exe").metadata().ok()?.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
-            || undo::auxiliary_vector(task).is_some_and(|vector| undo::is_privileged(&vector))
+    /// Gives nothing for a process that has gone.
+    fn review(
+        &mut self,
+        task: Task,
+        executable: (u64, u64),
+        known: Option<&Arc<Process>>,
+    ) -> Option<Result<Arc<Process>, Refusal>> {
+        if known.is_none()
+            && (task.path("exe").metadata().ok()?.mode() & (libc::S_ISUID | libc::S_ISGID) != 0
+                || undo::auxiliary_vector(task).is_some_and(|vector| undo::is_privileged(&vector)))
         {
             return Some(Err(Refusal::Privileged));
         }
-        if names_a_sanitizer(task) == Some(true) {
+        let maps = host::maps(task.tid);
+        let Linkage { has_sanitizer, uses_glibc, exposure } = self.reader.linkage(task, &maps)?;
+        if has_sanitizer || maps.iter().any(belongs_to_a_sanitizer) {
             return Some(Err(Refusal::Sanitizer));
         }
-    }
-    let (mut first_mapping, mut uses_glibc) = (None, false);
-    for line in BufReader::new(File::open(task.path("maps")).ok()?.take(MAX_MAPS_BYTES)).split(b'\n') {
-        let line = String::from_utf8_lossy(&line.ok()?).into_owned();
-        let name = line.rsplit_once('/').map_or("", |(_, name)| name);
-        // A runtime that is linked in and stripped still puts its shadow or its heap at these addresses.
-        if ["7fff7000-", "500000000000-", "600000000000-"].iter().any(|start| line.starts_with(start))
-            || ["libasan.", "liblsan.", "libtsan.", "libclang_rt."]
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-        {
-            return Some(Err(Refusal::Sanitizer));
+        let space = foldhash::quality::FixedState::default().hash_one((executable, maps.first()?.start));
+        let same = known.filter(|it| (it.space, it.uses_glibc, it.exposure) == (space, uses_glibc, exposure));
+        let process = same.cloned().unwrap_or_else(|| {
+            let [has_sleepers, withdrawn] = Default::default();
+            Arc::new(Process { executable, space, uses_glibc, exposure, has_sleepers, withdrawn })
+        });
+        if !process.has_sleepers.load(Relaxed) {
+            process.has_sleepers.store(has_sleepers(task), Relaxed);
         }
-        uses_glibc |= name.starts_with("libc.so.6") || name.starts_with("libc-2.");
-        first_mapping.get_or_insert(line);
+        Some(Ok(process))
     }
-    let space = foldhash::quality::FixedState::default().hash_one((executable, first_mapping?));
-    let process = known.filter(|process| process.space == space).unwrap_or_else(|| {
-        let [uses_glibc, has_sleepers, withdrawn] = Default::default();
-        Arc::new(Process { executable, space, uses_glibc, has_sleepers, withdrawn })
-    });
-    process.uses_glibc.store(uses_glibc, Relaxed);
-    if !process.has_sleepers.load(Relaxed) {
-        process.has_sleepers.store(has_sleepers(task)?, Relaxed);
-    }
-    Some(Ok(process))
 }
 
-/// Whether the executable imports or exports a sanitizer's entry point.
-fn names_a_sanitizer(task: Task) -> Option<bool> {
-    // Parsing reads whole tables, so a file that claims huge ones must not be believed.
-    const MAX_FILE_BYTES: u64 = 256 << 20;
-    let file = File::open(task.path("exe")).ok()?;
-    if file.metadata().ok()?.len() > MAX_FILE_BYTES {
-        return None;
-    }
-    let cache = ReadCache::new(file);
-    let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
-    let is_entry = |name| matches!(name, "__asan_init" | "__lsan_init" | "__tsan_init" | "__msan_init");
-    Some(elf.dynamic_symbols().any(|symbol| symbol.name().is_ok_and(is_entry)))
+/// A runtime that is linked in and stripped still puts its shadow or its heap at known addresses.
+fn belongs_to_a_sanitizer(mmap: &Mmap) -> bool {
+    [0x7fff_7000, 0x5000_0000_0000, 0x6000_0000_0000].contains(&mmap.start)
+        || is_named(&mmap.file.path, &["libasan.", "liblsan.", "libtsan.", "libclang_rt."])
 }
 
-fn has_sleepers(task: Task) -> Option<bool> {
-    let entries = std::fs::read_dir(format!("/proc/{}/task", task.pid.0)).ok()?;
-    let tids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok().map(Tid));
-    Some(
-        tids.filter(|&tid| tid != task.tid)
-            .enumerate()
-            .any(|(index, tid)| index == MAX_THREADS_LOOKED_AT || may_be_interrupted(Task { tid, ..task })),
-    )
+fn has_sleepers(task: Task) -> bool {
+    let others = host::threads(task.pid).into_iter().filter(|&tid| tid != task.tid);
+    others
+        .enumerate()
+        .any(|(index, tid)| index == MAX_THREADS_LOOKED_AT || may_be_interrupted(Task { tid, ..task }))
 }
 
 /// Whether a thread waits in a call that a stray wake-up ends with `EINTR`, as on a socket with a timeout.
