@@ -2,14 +2,13 @@
 //! the kernel tells the events on the old one nothing, so the folders above it are watched.
 
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, bail};
-use nix::NixPath;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 use super::feed::Feed;
 use super::refusal;
@@ -214,40 +213,33 @@ fn members(top: PathBuf) -> Vec<u32> {
 
 /// Says when a watched folder gains or loses an entry. A missed change is caught by the next timed look.
 struct Changes {
-    queue: OwnedFd,
+    queue: Inotify,
     /// One for each folder that the last search passed through.
-    watches: Vec<i32>,
+    watches: Vec<WatchDescriptor>,
 }
 
 impl Changes {
-    fn new() -> io::Result<Self> {
-        // SAFETY: the call takes flags alone.
-        match unsafe { libc::inotify_init1(libc::IN_NONBLOCK | libc::IN_CLOEXEC) } {
-            ..0 => Err(io::Error::last_os_error()),
-            // SAFETY: the call has just made this descriptor, and nothing else has it.
-            fd => Ok(Self { queue: unsafe { OwnedFd::from_raw_fd(fd) }, watches: Vec::new() }),
-        }
+    fn new() -> nix::Result<Self> {
+        Ok(Self {
+            queue: Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?,
+            watches: Vec::new(),
+        })
     }
 
     fn watch(&mut self, folder: &Path) {
-        let events = libc::IN_CREATE | libc::IN_DELETE;
-        // SAFETY: the descriptor is open, and the path is a C string that outlives the call.
-        let added = folder.with_nix_path(|path| unsafe {
-            libc::inotify_add_watch(self.queue.as_raw_fd(), path.as_ptr(), events)
-        });
-        self.watches.extend(added.ok().filter(|&watch| watch >= 0));
+        self.watches
+            .extend(self.queue.add_watch(folder, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE));
     }
 
-    fn drop_unused(&self, earlier: Vec<i32>) {
+    fn drop_unused(&self, earlier: Vec<WatchDescriptor>) {
         for watch in earlier.into_iter().filter(|watch| !self.watches.contains(watch)) {
-            // SAFETY: the call takes two numbers.
-            unsafe { libc::inotify_rm_watch(self.queue.as_raw_fd(), watch) };
+            let _ = self.queue.rm_watch(watch);
         }
     }
 
     /// Whether anything has changed since the last call.
     fn take(&self) -> bool {
-        nix::unistd::read(&self.queue, &mut [0; 16 << 10]).is_ok()
+        self.queue.read_events().is_ok()
     }
 }
 

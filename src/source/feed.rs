@@ -95,6 +95,7 @@ pub struct Feed {
     wake: Arc<EventFd>,
     chunk: Chunk,
     samples: u64,
+    has_news: bool,
     last_time: u64,
     /// The newest time so far, and what that was when the last round ended.
     newest: (u64, u64),
@@ -116,6 +117,7 @@ impl Feed {
             wake,
             chunk,
             samples: 0,
+            has_news: false,
             last_time: 0,
             newest: (0, 0),
         };
@@ -130,7 +132,9 @@ impl Feed {
         }
         self.last_time = stamp.time.unwrap_or(self.last_time);
         self.newest.0 = self.newest.0.max(self.last_time);
-        self.samples += u64::from(record.starts_with(&PERF_RECORD_SAMPLE.to_le_bytes()));
+        let is_sample = record.starts_with(&PERF_RECORD_SAMPLE.to_le_bytes());
+        self.samples += u64::from(is_sample);
+        self.has_news |= !is_sample;
         self.chunk.push(self.last_time, stamp.event, record);
     }
 
@@ -163,6 +167,11 @@ impl Feed {
     pub fn end_round(&mut self) {
         self.settle(self.newest.1);
         self.newest.1 = self.newest.0;
+    }
+
+    /// Whether any record but a sample has been added since the last call.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
     }
 
     /// Sends the records so far, unless the pipeline is busy with earlier ones anyway.

@@ -23,6 +23,9 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL_TRACING: Duration = Duration::from_millis(50);
 const SWEEP_INTERVAL_TRACING_A_COMMAND: Duration = Duration::from_millis(5);
 
+/// The longest that samples are kept from the next stage, since waking it takes a CPU from the target.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
+
 /// How long after its timestamp a record may reach its ring, if its CPU is taken away in between.
 const SLACK: Duration = Duration::from_millis(10);
 
@@ -114,6 +117,7 @@ pub fn record(target: &Target, sampling: &Sampling, feed: &mut Feed) -> anyhow::
 impl Recorder<'_> {
     fn run(&mut self, timeout: Option<Duration>) -> Turn {
         let started = Instant::now();
+        let (mut last_news, mut last_flush) = (started, started);
         let interval = match (&self.traces, &self.watched) {
             (None, _) => SWEEP_INTERVAL,
             (Some(_), Watched::Launched(_)) => SWEEP_INTERVAL_TRACING_A_COMMAND,
@@ -130,13 +134,22 @@ impl Recorder<'_> {
                 .sweep(self.feed, |pid, tid| self.traces.iter().for_each(|traces| traces.notice(pid, tid)));
             self.traces.iter().for_each(|traces| traces.sweep(self.feed));
             self.feed.settle(now.saturating_sub(SLACK).as_nanos() as u64);
+            if self.feed.take_news() {
+                last_news = Instant::now();
+            }
+            // A process that has just started or mapped a file may soon be gone, and its files with it.
+            let hold = (last_news.elapsed() / 2).min(LONGEST_HOLD);
             match request {
                 Some(Request::Roll) => {
                     self.traces.iter().for_each(|traces| traces.report(self.feed));
                     self.feed.roll();
                 }
                 Some(Request::Stop { interrupted }) => return Turn::Stop { interrupted },
-                None => self.feed.flush_if_idle(),
+                None if last_flush.elapsed() < hold => {}
+                None => {
+                    self.feed.flush_if_idle();
+                    last_flush = Instant::now();
+                }
             }
             if let Some(status) = self.target_status() {
                 return Turn::Over(status);

@@ -26,7 +26,7 @@ use super::undo;
 use super::vet::Process;
 use super::window::{self, Report, Stop, Window};
 use crate::address::Tid;
-use crate::trace::Refusal;
+use crate::trace::{ATTACHED_BUDGET, Refusal};
 
 const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Windows overlap only while their threads sleep or wait for a CPU. Each holds two descriptors.
@@ -47,6 +47,11 @@ const RESUME_COST: Duration = Duration::from_micros(30);
 const AFTERMATH: Duration = Duration::from_micros(130);
 /// More than our own work for one pause. The rest was done while no thread was busy.
 const GREATEST_WORK: Duration = Duration::from_millis(1);
+
+/// Where fewer pauses than this give a trace, as in a thread that lives in the kernel, the first percent
+/// of the budget shrinks in proportion. Finding such a thread awake takes many looks, which cost it too.
+const FAIR_YIELD: f64 = 0.5;
+const LEAST_SHARE_OF_BUDGET: f64 = 0.25;
 
 /// Why a shift ended.
 pub(super) enum Shift {
@@ -80,6 +85,8 @@ pub(super) struct Pauser {
     next_look: Instant,
     /// What a thread loses to one pause, averaged over the last few dozen.
     mean_cost: Duration,
+    /// The share of the last dozen pauses or so that gave a trace.
+    recent_yield: f64,
     /// The tracing thread's CPU time at the last pause.
     worked: Duration,
     cpus: i64,
@@ -103,6 +110,7 @@ impl Pauser {
             windows: Vec::new(),
             next_look: Instant::now(),
             mean_cost: Duration::from_micros(300),
+            recent_yield: FAIR_YIELD,
             worked: Duration::ZERO,
             cpus: sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1),
             random: 0,
@@ -163,7 +171,8 @@ impl Pauser {
 
     /// The CPU time between two pauses of a thread.
     fn interval(&self) -> Duration {
-        self.mean_cost.div_f64(self.budget)
+        let share = (self.recent_yield / FAIR_YIELD).clamp(LEAST_SHARE_OF_BUDGET, 1.0);
+        self.mean_cost.div_f64(self.budget - self.budget.min(ATTACHED_BUDGET) * (1.0 - share))
     }
 
     fn admit(&mut self, task: Task, process: Arc<Process>) {
@@ -341,6 +350,7 @@ impl Pauser {
     /// Charges a thread for a pause, and hands on the trace that it gave.
     fn settle(&mut self, tid: Tid, pause: Pause, draft: Option<Draft>) {
         self.mean_cost = (self.mean_cost * 31 + pause.cost) / 32;
+        self.recent_yield += (f64::from(draft.is_some()) - self.recent_yield) / 8.0;
         let interval = self.interval();
         let Some(thread) = self.threads.peek_mut(&tid) else { return };
         thread.charge(pause.at, interval);
