@@ -237,6 +237,19 @@ mod tests {
     }
 
     #[test]
+    fn traced_time_fades_with_the_weights() {
+        let (mut totals, mut news) = (Tally::default(), Tally::default());
+        add(&mut totals, 1, 10, 100, 0);
+        add(&mut news, 1, 10, 100, 2_000_000_000);
+        fn counts(totals: &mut Tally) -> &mut Counts {
+            Arc::make_mut(totals.binaries.values_mut().next().unwrap()).series.values_mut().next().unwrap()
+        }
+        counts(&mut totals).traced_time = 800;
+        fade(&mut totals, &news, Duration::from_secs(1));
+        assert_eq!(counts(&mut totals).traced_time, 200);
+    }
+
+    #[test]
     fn an_old_build_with_heavy_counts_cannot_starve_a_new_one() {
         let mut totals = Tally::default();
         add(&mut totals, 1, 100, 1000, 0);

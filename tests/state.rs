@@ -18,7 +18,7 @@ use support::deploys::{
 };
 use support::recorder::{Scratch, ends_with, is_root};
 use support::run;
-use support::stream::{Loaded, add_samples, task};
+use support::stream::{Loaded, add_samples, task, timer_stream};
 
 const TEXT: &str = "--format llvm-text --input";
 
@@ -255,6 +255,26 @@ fn a_long_recording_does_not_pass_for_newer_than_one_made_after_it() {
     let kept = scratch.path("kept");
     scratch.expect(0, &format!("--resume --debug-dir {} {TEXT} short", kept.display()), &[]);
     assert_eq!(scratch.hot("app.prof.txt"), ["hot_b"]);
+}
+
+#[test]
+fn samples_are_dated_from_the_last_one_that_a_files_header_names() {
+    const FEATURE_SAMPLE_TIME: u64 = 21;
+    let (scratch, app) = with_app();
+    let (pipe, records) = (timer_stream().0, life(&app, 1, "hot_a", GOOD));
+    let attr = &pipe[24..pipe.len() - 8];
+    // The header, the event's id, its attr, the records, the table of features, and the first and last time.
+    let (entry, size) = (attr.len() as u64 + 16, records.len() as u64);
+    let mut file = Encoder(b"PERFILE2".to_vec());
+    file.words([104, entry, 112, entry, 112 + entry, size, 0, 0, 1 << FEATURE_SAMPLE_TIME, 0, 0, 0, 1]);
+    file.padded(attr, 0).words([104, 8]).padded(&records, 0);
+    file.words([112 + entry + size + 16, 16, SECOND, 3601 * SECOND]);
+    let ended = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000_000);
+    fs::File::open(scratch.write("long", &file.0)).unwrap().set_modified(ended).unwrap();
+    scratch.expect(0, &format!("{TEXT} long"), &[]);
+
+    let tally = state::load(&scratch.out("")).unwrap().tally;
+    assert_eq!(Vec::from_iter(tally.binaries.values().map(|binary| binary.last_seen / SECOND)), [996_400]);
 }
 
 #[test]

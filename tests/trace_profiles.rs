@@ -73,7 +73,7 @@ fn weights_follow_cpu_time_whatever_the_budget_and_the_cost_stays_within_it() {
             let schedstat = procfs::process::Process::new(id as i32).unwrap().schedstat().unwrap();
             let _ = sender.send((trace.weight, schedstat.sum_exec_runtime));
         };
-        let tracer = Tracer::start(Settings { budget, call_stacks: false }, sink).unwrap();
+        let mut tracer = Tracer::start(Settings { budget, call_stacks: false }, sink).unwrap();
         wait_for("traces", || {
             tracer.notice(Pid(id), Tid(id));
             (tracer.statistics().traces >= 150).then_some(())

@@ -130,8 +130,9 @@ impl Recorder<'_> {
             let request = self.feed.request();
             // Read before the sweep, so that an idle ring cannot hold up the others.
             let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-            self.sampler
-                .sweep(self.feed, |pid, tid| self.traces.iter().for_each(|traces| traces.notice(pid, tid)));
+            self.sampler.sweep(self.feed, |pid, tid| {
+                self.traces.iter_mut().for_each(|traces| traces.notice(pid, tid))
+            });
             self.traces.iter().for_each(|traces| traces.sweep(self.feed));
             self.feed.settle(now.saturating_sub(SLACK).as_nanos() as u64);
             if self.feed.take_news() {

@@ -77,7 +77,7 @@ impl Traces {
     }
 
     /// Says that a thread is busy, which makes it worth tracing.
-    pub fn notice(&self, pid: Pid, tid: Tid) {
+    pub fn notice(&mut self, pid: Pid, tid: Tid) {
         self.tracer.notice(pid, tid);
     }
 

@@ -80,7 +80,7 @@ impl Tracer {
     }
 
     /// Never called, as there is no tracer.
-    pub fn notice(&self, _: Pid, _: Tid) {
+    pub fn notice(&mut self, _: Pid, _: Tid) {
         match *self {}
     }
 

@@ -17,13 +17,15 @@ mod vet;
 mod window;
 
 use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use crossbeam_channel::{Sender, bounded};
+use lru::LruCache;
 
 use self::alarm::Suspension;
 use self::ledger::Ledger;
-use self::pauser::{Pauser, Shift};
+use self::pauser::{MAX_THREADS, Pauser, Shift};
 use self::scribe::Scribe;
 use self::task::Task;
 use self::vet::Vetter;
@@ -32,10 +34,14 @@ use crate::address::{Pid, Tid};
 
 /// The notices that may wait at each stage. A busy thread whose notice is dropped soon gives another.
 const BACKLOG: usize = 256;
+/// Less than a thread must be idle for the pauser to set it aside, so that its waking is never passed over.
+const LONGEST_REMINDER: Duration = thread::IDLE.saturating_sub(Duration::from_millis(50));
 
 /// Traces the threads that it is told of. Dropping it lets go of them all.
 pub struct Tracer {
     notices: Option<Sender<Task>>,
+    /// When each thread was first noticed, and when it is worth waking the vetter for it again.
+    reminders: LruCache<Tid, (Instant, Instant)>,
     workers: Vec<JoinHandle<()>>,
     ledger: Ledger,
 }
@@ -72,13 +78,16 @@ impl Tracer {
             Builder::new().name("trace-vet".into()).spawn(vet)?,
             Builder::new().name("trace-shifts".into()).spawn(pause)?,
         ];
-        Ok(Self { notices: Some(notices), workers, ledger })
+        Ok(Self { notices: Some(notices), reminders: LruCache::new(MAX_THREADS), workers, ledger })
     }
 
     /// Says that a thread was found running. This never blocks.
-    pub fn notice(&self, pid: Pid, tid: Tid) {
-        if let Some(notices) = &self.notices {
-            let _ = notices.try_send(Task { pid, tid });
+    pub fn notice(&mut self, pid: Pid, tid: Tid) {
+        let now = Instant::now();
+        let (first, next) = self.reminders.get_or_insert_mut(tid, || (now, now));
+        if *next <= now && self.notices.iter().any(|notices| notices.try_send(Task { pid, tid }).is_ok()) {
+            // A young thread may be about to exec, and then has to be vetted anew.
+            *next = now + ((now - *first) / 8).min(LONGEST_REMINDER);
         }
     }
 
@@ -112,7 +121,7 @@ fn run_shifts(pauser: &mut Pauser) -> anyhow::Result<()> {
         })?;
         // A join returns before the kernel has detached.
         while std::fs::exists(format!("/proc/self/task/{tid}"))? {
-            std::thread::sleep(std::time::Duration::from_micros(50));
+            std::thread::sleep(Duration::from_micros(50));
         }
         if let Shift::Finished = shift? {
             return Ok(());

@@ -20,7 +20,7 @@ use super::alarm::{Alarm, Suspension};
 use super::ledger::Ledger;
 use super::scribe::{Draft, Scribe};
 use super::task::{Clock, Task, signals};
-use super::thread::{Next, Thread};
+use super::thread::{Next, PERIOD, Thread};
 use super::timer::Timer;
 use super::undo;
 use super::vet::Process;
@@ -28,14 +28,12 @@ use super::window::{self, Report, Stop, Window};
 use crate::address::Tid;
 use crate::trace::{ATTACHED_BUDGET, Refusal};
 
-const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+pub(super) const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Windows overlap only while their threads sleep or wait for a CPU. Each holds two descriptors.
 const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
-/// The CPU time from opening a window to the pause.
-const PERIOD: Duration = Duration::from_micros(100);
-/// The same for a first window that listens for ignored signals before a pause could divert one.
+/// The period of a first window that listens for ignored signals before a pause could divert one.
 const LISTENING_PERIOD: Duration = Duration::from_millis(15);
 /// A window outlasts a short sleep, or the start of each burst of work would never be traced.
 const WINDOW_LIFE: Duration = Duration::from_millis(50);
@@ -142,7 +140,7 @@ impl Pauser {
             if self.windows.is_empty() {
                 alarm.set(None)?;
                 // Waiting on the channel would yield the CPU first, which costs the next wake-up its promptness.
-                std::thread::sleep(wait.min(self.interval().clamp(LONGEST_WAIT / 2, WINDOW_LIFE)));
+                std::thread::sleep(wait.min(self.interval().clamp(LONGEST_WAIT / 2, LONGEST_WAIT * 10)));
             } else {
                 if !wait.is_zero() {
                     alarm.set(Some(wait.min(LONGEST_WAIT)))?;

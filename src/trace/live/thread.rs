@@ -11,13 +11,15 @@ use super::timer::{GLIBC_SIGNAL, Timer};
 use super::vet::Process;
 use crate::trace::Refusal;
 
+/// The CPU time from opening a window to the pause.
+pub(super) const PERIOD: Duration = Duration::from_micros(100);
 /// The looks that must agree on a signal before it is sent, as some threads block signals now and then.
 const PROBATION_LOOKS: u32 = 6;
 const PROBATION_GAP: Duration = Duration::from_micros(300);
 /// How far the scheduler's account of a running thread can lag: one tick at 250 Hz.
 const CLOCK_LAG: Duration = Duration::from_millis(4);
 /// A thread that has not run for this long is left alone until a sample finds it running.
-const IDLE: Duration = Duration::from_millis(250);
+pub(super) const IDLE: Duration = Duration::from_millis(250);
 
 /// Pauses that are further apart than this find the caches cold, and get half as far in the same time.
 /// So they come in bursts, once a thread has lived so long that the time after its last burst matters little.
@@ -49,6 +51,8 @@ pub(super) struct Thread {
     /// The pauses of its current burst that are still to come.
     pub owed: u32,
     pub status: Status,
+    /// Its CPU time when that was read.
+    status_at: Duration,
     /// Its CPU time at the last look, and when that last rose.
     run: Option<(Duration, Instant)>,
     /// The CPU time up to which traces stand for it, and that at which it has earned its next pause.
@@ -75,6 +79,7 @@ impl Thread {
             pauses: 0,
             owed: 0,
             status: Status::default(),
+            status_at: Duration::ZERO,
             run: None,
             accounted: Duration::ZERO,
             earned_at: Duration::ZERO,
@@ -118,7 +123,11 @@ impl Thread {
         self.ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
         self.mask_seen = self.mask_seen
             || if status.runnable { self.ran_on } else { self.sleeps_with_its_own_mask(&status) };
-        self.status = status;
+        // A window that opens in a sleep favours the start of the next stretch of work, unless those are brief.
+        let naps = status.sleeps.saturating_sub(self.status.sleeps);
+        let works_briefly =
+            self.looks > 0 && times.run.saturating_sub(self.status_at).div_duration_f64(PERIOD) < naps as f64;
+        (self.status, self.status_at) = (status, times.run);
         self.blocked |= status.blocked;
         self.looks = self.looks.saturating_add(1);
         match self.choose_signal() {
@@ -127,7 +136,7 @@ impl Thread {
             Ok(_) if !self.mask_seen => {
                 wait(interval.min(PROBATION_GAP * self.looks.min(1000) / PROBATION_LOOKS))
             }
-            Ok(signal) if status.runnable => {
+            Ok(signal) if status.runnable || works_briefly && !progress.is_zero() => {
                 if self.owed == 0 {
                     self.owed = self.burst(interval);
                 }
