@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use support::compilers::{llvm_text, rebuild};
-use support::{CLANG, CLANG_FLAGS, PROBE_FLAGS, program, project, record_branches, run, similarity};
+use support::{CLANG, CLANG_FLAGS, CLANGXX, PROBE_FLAGS, program, project, record_branches, run, similarity};
 use tempfile::TempDir;
 
 const FRAME_POINTERS: &[&str] = &["-fno-omit-frame-pointer", "-mno-omit-leaf-frame-pointer"];
@@ -51,49 +51,27 @@ fn profgen(data: &Path, binary: &Path) -> PathBuf {
     profile
 }
 
-/// llvm-profgen's profile and ours, from the same branches and frame-pointer chains.
-fn both_profiles(work: &Path, name: &str, flags: &[&str], argument: PathBuf) -> [PathBuf; 2] {
-    let (binary, data) = (program(name, CLANG, &[flags, FRAME_POINTERS].concat()), work.join("perf.data"));
-    record_branches(&data, &["-g"], &[&binary, &argument]);
-    [profgen(&data, &binary), profile(work, name, &[&"--input", &data])]
+/// Compares our profile with llvm-profgen's, from the same branches and frame-pointer chains.
+fn assert_like_profgen(name: &str, compiler: &str, flags: &[&str], input: &str) {
+    let (work, input) = (TempDir::new().unwrap(), project("tests/programs").join(name).join(input));
+    let binary = program(name, compiler, &[flags, FRAME_POINTERS].concat());
+    let data = work.path().join("perf.data");
+    record_branches(&data, &["-g"], &[&binary, &input]);
+    let percent = similarity(&profgen(&data, &binary), &profile(work.path(), name, &[&"--input", &data]));
+    println!("{name}, by {}: {percent}% similar", if flags == PROBE_FLAGS { "probe" } else { "line" });
+    assert!(percent >= 99.0, "{name}: {percent}% similar");
 }
 
 #[test]
 fn probe_based_contexts_are_those_of_llvm_profgen() {
-    for (name, argument) in [("callers", "30".into()), ("sqlite", project("tests/programs/sqlite/train.sql"))]
-    {
-        let work = TempDir::new().unwrap();
-        let [theirs, ours] = both_profiles(work.path(), name, PROBE_FLAGS, argument);
-        let percent = similarity(&theirs, &ours);
-        println!("{name}, by probe: {percent}% similar");
-        assert!(percent >= 99.0, "{name}: {percent}% similar");
-    }
+    assert_like_profgen("lua", CLANG, PROBE_FLAGS, "train.lua");
+    assert_like_profgen("sqlite", CLANG, PROBE_FLAGS, "train.sql");
 }
 
 #[test]
-fn line_based_contexts_are_those_of_llvm_profgen_without_tail_calls_and_discriminators() {
-    let flags = ["-g", "-fno-optimize-sibling-calls", "-mllvm", "-no-discriminators"];
-    let work = TempDir::new().unwrap();
-    let [theirs, ours] = both_profiles(work.path(), "callers", &flags, "30".into());
-    let percent = similarity(&theirs, &ours);
-    println!("callers, by line: {percent}% similar");
-    assert!(percent >= 99.0, "{percent}% similar");
-}
-
-/// By line, llvm-profgen restores no tail call, and counts a call twice if it has a discriminator.
-#[test]
-fn line_based_contexts_add_up_to_those_of_llvm_profgen() {
-    let work = TempDir::new().unwrap();
-    let nested = both_profiles(work.path(), "lua", CLANG_FLAGS, project("tests/programs/lua/train.lua"));
-    let flat = nested.each_ref().map(|profile| {
-        let flat = profile.with_extension("flat");
-        let options = ["merge", "--sample", "--convert-sample-profile-layout=flat", "-o"];
-        run(Command::new("llvm-profdata-22").args(options).args([&flat, profile]));
-        flat
-    });
-    let [nested, flat] = [nested, flat].map(|[theirs, ours]| similarity(&theirs, &ours));
-    println!("lua, by line: {nested}% similar, and {flat}% once flattened");
-    assert!(flat >= 99.0, "{flat}% similar");
+fn line_based_contexts_are_those_of_llvm_profgen() {
+    assert_like_profgen("lua", CLANG, CLANG_FLAGS, "train.lua");
+    assert_like_profgen("logs", CLANGXX, CLANG_FLAGS, "train.txt");
 }
 
 /// Checks that `operate` has one path under `add` and the other under `divide`, and that Clang follows.
@@ -116,14 +94,18 @@ fn assert_callers_are_apart(profile: &Path, flags: &[&str]) {
         [flags, &["-DREBUILD", "-Rpass=sample-profile-inline", source.to_str().unwrap()]].concat();
     let applied = rebuild(CLANG, profile, &arguments);
     applied.assert_at_least(90.0);
-    for callers in ["operate' inlined into 'main'", "at callsite add:", "at callsite divide:"] {
+    // Clang names the pre-inliner where it follows the profile's mark, and not its own estimate of the cost.
+    for callers in
+        ["operate' inlined into 'main'", "preinliner at callsite add:", "preinliner at callsite divide:"]
+    {
         assert!(applied.output.contains(callers), "no remark has {callers}:\n{}", applied.output);
     }
 }
 
 #[test]
 fn clang_inlines_by_contexts_from_stack_copies() {
-    for flags in [PROBE_FLAGS, CLANG_FLAGS] {
+    // Only with probes is `forward` put back, which leaves by a tail call.
+    for flags in [PROBE_FLAGS, &[CLANG_FLAGS, &["-fno-optimize-sibling-calls"]].concat()] {
         let work = TempDir::new().unwrap();
         let data = work.path().join("perf.data");
         record_branches(&data, &["-s", "1024"], &[program("callers", CLANG, flags), "30".into()]);

@@ -23,6 +23,10 @@ const SENTINEL: u8 = 0x20;
 const HAS_DISCRIMINATOR: u8 = 0x40;
 const RELATIVE: u8 = 0x80;
 
+/// The index of a call that lost its probe when it was merged with another. No compiler would look for a
+/// callee there.
+pub const MERGED_CALL: u32 = 0;
+
 /// Deeper inlining is taken for damage, since profiles are walked recursively.
 const DEEPEST: usize = 1024;
 
@@ -128,6 +132,11 @@ impl Probes {
             }
         }
         let descriptions = read_descriptions(Bytes::new(descriptions, LittleEndian))?;
+        // Merged code can leave an inlined function's probes without their callers, as a record of their own.
+        records.retain(|(_, function, symbol)| {
+            guid(&symbol.name) == *function
+                || descriptions.get(function).is_none_or(|(name, _)| symbol.name.starts_with(&**name))
+        });
         let mut probes = Self::default();
         for (mut input, _, symbol) in
             records.into_iter().filter(|(_, function, _)| functions.contains(function))
@@ -149,9 +158,7 @@ impl Probes {
         for node in &record.nodes {
             let (name, checksum) =
                 descriptions.get(&node.guid).context("a function has no description")?.clone();
-            // Merged calls lose their probe and have index 0, where no compiler would look for the callee.
-            let caller =
-                node.caller.filter(|&(_, index)| index != 0).map(|(parent, index)| (first + parent, index));
+            let caller = node.caller.map(|(parent, index)| (first + parent, index));
             self.scopes.push(Scope { name, checksum, caller, marks: Vec::new() });
         }
         let base = if record.absolute { 0 } else { symbol.start.0 };
@@ -248,7 +255,7 @@ fn read_descriptions(mut input: Bytes) -> anyhow::Result<HashMap<u64, (Arc<str>,
 }
 
 /// The number by which LLVM knows a name.
-fn guid(name: &str) -> u64 {
+pub fn guid(name: &str) -> u64 {
     u128::from_le_bytes(Md5::digest(name).into()) as u64
 }
 
@@ -305,6 +312,14 @@ mod tests {
         assert_eq!((&*probes.scopes[1].name, probes.scopes[1].caller), ("g", Some((0, 2))));
         assert_eq!(probes.call_at(LinkAddress(0x109)).map(|probe| probe.index), Some(3));
         assert_eq!(Vec::from_iter(probes.entries), [(LinkAddress(0x100), 0)]);
+    }
+
+    #[test]
+    fn probes_that_lost_their_callers_are_not_taken_for_the_function() {
+        let stray = [&id("g")[..], &[2, 0], &[0, SENTINEL], &id("f"), &[1, 0x80, 2]].concat();
+        let probes = parse(&[stray, section()].concat(), &[symbol("f", 0x100)]).unwrap();
+        assert_eq!(&*probes.scopes[probes.entries[&LinkAddress(0x100)] as usize].name, "f");
+        assert!(probes.within(LinkAddress(0x102)..LinkAddress(0x103)).is_empty());
     }
 
     #[test]

@@ -95,7 +95,9 @@ impl Body {
             }
         }
         for ((location, name), callee) in &other.inlined {
-            self.callee(*location, name).add(callee);
+            let sum = self.callee(*location, name);
+            sum.attributes |= callee.attributes;
+            sum.add(callee);
         }
     }
 

@@ -6,7 +6,7 @@ use super::model::{Body, Location, Name, Profile};
 use super::names::for_llvm;
 use super::sampled::Sampled;
 use crate::address::LinkAddress;
-use crate::binary::probes::{Probe, Probes};
+use crate::binary::probes::{MERGED_CALL, Probe, Probes};
 
 /// The index of the probe in a function's entry block.
 pub const ENTRY: u32 = 1;
@@ -45,7 +45,7 @@ pub fn build(sampled: &Sampled, probes: &Probes) -> Profile {
         }
         body.checksum = scope.checksum;
         let name = for_llvm(&scope.name);
-        let home = match scope.caller {
+        let home = match scope.caller.filter(|&(_, index)| index != MERGED_CALL) {
             Some((caller, offset)) => {
                 let caller = &mut bodies[caller as usize];
                 caller.total = caller.total.saturating_add(body.total);

@@ -1,12 +1,13 @@
 //! Builds a context-sensitive profile: a function's counts are kept apart by caller wherever the compiler
 //! is to inline it, even if the profiled build did not.
 
+mod by_line;
 mod order;
 mod preinline;
 mod tail_calls;
 mod tree;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use foldhash::HashMap;
@@ -24,8 +25,11 @@ use super::sampled::Sampled;
 use crate::address::{FileOffset, LinkAddress};
 use crate::binary::dwarf::{self, Declaration, Position};
 use crate::binary::elf::Elf;
-use crate::binary::probes::Probes;
+use crate::binary::probes::{MERGED_CALL, Probes};
 use crate::counts::{Counts, DOUBTFUL_CONTEXT, Run, Weight, fold_recursion};
+
+/// Leaves discriminators as DWARF has them.
+const PACKED: Dialect = Dialect::Llvm { flow_sensitive: true };
 
 /// The profile of `counts.contexts`, by probe if there are `probes` and else by line.
 /// `sampled` must include the functions that the contexts pass through. `untraced` has no contexts.
@@ -43,13 +47,15 @@ pub fn build(
         probes,
         dialect,
         naming: Names::new(sampled, dialect, false),
-        tail_calls: TailCalls::new(sampled),
+        // By line, llvm-profgen takes a function that a tail call entered for the callee of the last true call.
+        tail_calls: if probes.is_some() { TailCalls::new(sampled) } else { TailCalls::default() },
         contexts: Tree::default(),
         ids: HashMap::default(),
         names: Vec::new(),
         top_level_names: Vec::new(),
         steps: HashMap::default(),
         executions: BTreeMap::new(),
+        ran: BTreeSet::new(),
     };
     let mut contexts: Vec<_> = counts.contexts.iter().map(|(context, runs)| (&**context, runs)).collect();
     contexts.sort_unstable_by_key(|&(context, _)| context);
@@ -99,6 +105,8 @@ struct Builder<'a> {
     steps: HashMap<LinkAddress, Option<Rc<[Step]>>>,
     /// By context and instruction, until the count of each line is known.
     executions: BTreeMap<(usize, LinkAddress), u64>,
+    /// By line: the indices of the functions that any branch left or entered.
+    ran: BTreeSet<usize>,
 }
 
 impl Builder<'_> {
@@ -132,7 +140,8 @@ impl Builder<'_> {
             let entries = counts.iter().filter(|(location, _)| location.offset == ENTRY);
             let entries = entries.fold(0, |sum, (_, count)| count.saturating_add(sum));
             own.head = own.head.saturating_add(entries);
-            if let Some((caller, _)) = scope.caller.filter(|_| entries > 0) {
+            if let Some((caller, _)) = scope.caller.filter(|&(_, index)| entries > 0 && index != MERGED_CALL)
+            {
                 self.note_inlined_call(context, entries).checksum = probes.scopes[caller as usize].checksum;
             }
         }
@@ -145,70 +154,6 @@ impl Builder<'_> {
             if let Some(callee) = probes::callee(self.sampled, probes, transfer.to) {
                 body.call(probes::location(probe), &callee, transfer.count);
             }
-        }
-    }
-
-    fn count_lines(&mut self, calls: &[LinkAddress], flow: &Flow) {
-        let sampled = self.sampled;
-        let mut known = HashMap::default();
-        let mut context_at = |this: &mut Self, calls: &[LinkAddress], address| {
-            let function = sampled.function_at(address)?;
-            let scope = sampled.functions[function].row_at(address)?.scope;
-            *known.entry((calls.len(), function, scope)).or_insert_with(|| {
-                let steps = this.steps_to(address)?;
-                Some(this.context(calls, address, &steps))
-            })
-        };
-        for range in &flow.ranges {
-            let all = std::iter::successors(sampled.code.instruction(range.first), |one| {
-                sampled.code.instruction(one.end())
-            });
-            for instruction in all.take_while(|one| one.address <= range.last) {
-                if let Some(context) = context_at(self, calls, instruction.address) {
-                    let count = self.executions.entry((context, instruction.address)).or_default();
-                    *count = count.saturating_add(range.count);
-                }
-            }
-        }
-        for transfer in &flow.transfers {
-            let Some(callee) = sampled.entered_at(transfer.to) else { continue };
-            let callee = self.id_of(sampled.functions[callee].declaration());
-            let call = transfer.from.and_then(|from| {
-                Some((context_at(self, before(calls, from), from)?, self.steps_to(from)?.last()?.1))
-            });
-            if let Some((caller, site)) = call {
-                self.contexts.value(caller).body.call(site, &self.names[callee], transfer.count);
-            }
-            let (caller, site) = call.unwrap_or_default();
-            let context = self.contexts.child(caller, site, callee);
-            let head = &mut self.contexts.value(context).head;
-            *head = head.saturating_add(transfer.count);
-        }
-    }
-
-    /// Gives each line the largest count of its instructions, and each call without a branch a count.
-    fn finish_lines(&mut self) {
-        for ((context, address), count) in std::mem::take(&mut self.executions) {
-            let function = self.sampled.function_at(address).map(|index| &self.sampled.functions[index]);
-            let Some(frame) = function.and_then(|function| function.frames(function.row_at(address)?).next())
-            else {
-                continue;
-            };
-            let site = self.dialect.site(frame.declaration, frame.position);
-            let body = &mut self.contexts.value(context).body;
-            body.total = body.total.saturating_add(count);
-            let line = body.lines.entry(site.location).or_default();
-            line.count = line.count.max(count.saturating_mul(site.factor.into()));
-        }
-        for context in (0..self.contexts.0.len()).rev() {
-            let node = &self.contexts.0[context];
-            if let Some(counts) = node.value.as_ref().filter(|counts| counts.head == 0 && node.parent != ROOT)
-            {
-                self.note_inlined_call(context, preinline::entries(counts));
-            }
-        }
-        for counts in self.contexts.0.iter_mut().filter_map(|node| node.value.as_mut()) {
-            counts.body.raise_lines_to_their_calls();
         }
     }
 
@@ -252,6 +197,11 @@ impl Builder<'_> {
         }
         let Some((&(function, _), inliners)) = steps.split_last() else { return ROOT };
         callers.extend(inliners);
+        if self.probes.is_some()
+            && let Some(merged) = callers.iter().rposition(|(_, site)| site.offset == MERGED_CALL)
+        {
+            callers.drain(..=merged);
+        }
         fold_recursion(&mut callers);
         let context = self.contexts.node(&callers, function);
         self.contexts.value(context).body.attributes |=
@@ -271,7 +221,7 @@ impl Builder<'_> {
             }
             None => sampled.function_at(address).and_then(|index| {
                 let function = &sampled.functions[index];
-                Some(self.row_steps(function, function.row_at(address)?))
+                Some(self.row_steps(function, function.row_at(address)?, self.dialect))
             }),
         };
         self.steps.entry(address).or_insert(steps.map(Rc::from)).clone()
@@ -287,11 +237,11 @@ impl Builder<'_> {
         outwards.map(step).collect::<Vec<_>>().into_iter().rev().collect()
     }
 
-    fn row_steps(&mut self, function: &dwarf::Function, row: &dwarf::Row) -> Vec<Step> {
+    fn row_steps(&mut self, function: &dwarf::Function, row: &dwarf::Row, dialect: Dialect) -> Vec<Step> {
         let step = |frame: dwarf::Frame| {
             let location = match self.probes {
                 Some(_) => probe_of_call(frame.position),
-                None => self.dialect.site(frame.declaration, frame.position).location,
+                None => dialect.site(frame.declaration, frame.position).location,
             };
             (self.id_of(frame.declaration), location)
         };
@@ -310,6 +260,8 @@ impl Builder<'_> {
         })
     }
 
+    /// By line, llvm-profgen measures only the functions that ran, and files their inlined copies under packed
+    /// discriminators. Other sizes would use up the callers' budgets elsewhere than it does.
     fn sizes(&mut self) -> Sizes {
         let mut sizes = Sizes::default();
         let mut add = |mut steps: Vec<Step>, bytes| {
@@ -317,12 +269,15 @@ impl Builder<'_> {
                 sizes.add(&steps, function, bytes);
             }
         };
-        for function in self.sampled.functions {
+        for (index, function) in self.sampled.functions.iter().enumerate() {
+            if self.probes.is_none() && !self.ran.contains(&index) {
+                continue;
+            }
             let mut by_scope = BTreeMap::new();
             for row in &function.rows {
                 by_scope.entry(row.scope).or_insert((row, 0)).1 += row.end.0 - row.start.0;
             }
-            by_scope.into_values().for_each(|(row, bytes)| add(self.row_steps(function, row), bytes));
+            by_scope.into_values().for_each(|(row, bytes)| add(self.row_steps(function, row, PACKED), bytes));
         }
         // An inlined call that left probes but no code costs nothing.
         if let Some(probes) = self.probes {

@@ -3,15 +3,16 @@
 //! The compiler sees one unit at a time, so it could not move the counts of a call that it does not inline
 //! to a callee in another unit. The rules and their constants are those of llvm-profgen.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::cmp::{Ordering, Reverse};
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 
 use super::order::callers_first;
-use super::tree::{FunctionId, ROOT, Step, Tree};
+use super::tree::{FunctionId, Node, ROOT, Step, Tree};
+use crate::binary::probes::guid;
 use crate::profile::model::{Body, Function, Location, Name, Profile};
 use crate::profile::summary::Summary;
 
-/// The largest callee, in bytes, that is inlined at the hottest calls. Colder calls get a share of it.
+/// The size in bytes below which a callee is inlined at the hottest calls. Colder calls get a share of it.
 const HOT_BYTES: f64 = 150_000.0;
 /// How much larger a callee may be if the profiled build inlined it too.
 const PRECEDENT: u64 = 100;
@@ -36,8 +37,8 @@ impl Sizes {
         *self.0.value(copy) += bytes;
     }
 
-    /// The size of the copy whose callers are most like those of `context`.
-    fn of(&self, contexts: &Tree<Function>, mut context: usize) -> u64 {
+    /// The size of the copy whose callers are most like those of `context`, or else of the first there is.
+    fn of(&self, contexts: &Tree<Function>, mut context: usize, guids: &[u64]) -> u64 {
         let (mut copy, mut site, mut size) = (&self.0.0[ROOT], Location::default(), None);
         while context != ROOT
             && let Some(&outer) = copy.children.get(&(site, contexts.0[context].function))
@@ -47,7 +48,7 @@ impl Sizes {
             (site, context) = (contexts.0[context].site, contexts.0[context].parent);
         }
         while size.is_none()
-            && let Some(&outer) = copy.children.values().next()
+            && let Some(outer) = ranked_callees(copy, guids).next()
         {
             copy = &self.0.0[outer];
             size = copy.value;
@@ -56,20 +57,36 @@ impl Sizes {
     }
 }
 
+/// The children of `node` in LLVM's order, which is by a hash. It settles ties between calls, and which of
+/// the contexts that are merged keeps its attributes.
+fn ranked_callees<T>(node: &Node<T>, guids: &[u64]) -> impl Iterator<Item = usize> + use<T> {
+    let rank = |(&(site, callee), &child): (&(Location, FunctionId), &usize)| {
+        let site = u64::from(site.discriminator) << 32 | u64::from(site.offset);
+        (guids[callee].wrapping_add(site.wrapping_mul(33)), child)
+    };
+    let mut ranked = Vec::from_iter(node.children.iter().map(rank));
+    ranked.sort_unstable();
+    ranked.into_iter().map(|(_, child)| child)
+}
+
 /// Marks the contexts to inline with [`Body::SHOULD_INLINE`], and merges all others into the root's children.
 pub fn decide(contexts: &mut Tree<Function>, names: &[Name], sizes: &Sizes) {
     let mut flat = Profile::default();
-    let mut by_function = vec![Vec::new(); names.len()];
-    for (index, node) in contexts.0.iter().enumerate() {
+    let mut by_function = vec![VecDeque::new(); names.len()];
+    let guids: Vec<_> = names.iter().map(|name| guid(name)).collect();
+    let mut by_depth = VecDeque::from([ROOT]);
+    while let Some(index) = by_depth.pop_front() {
+        let node = &contexts.0[index];
+        by_depth.extend(ranked_callees(node, &guids));
         if let Some(counts) = &node.value {
             flat.function(&names[node.function]).body.add(&counts.body);
-            by_function[node.function].push(index);
+            by_function[node.function].push_back(index);
         }
     }
     let cutoffs = Summary::of(&flat).cutoffs;
     let least = |share| cutoffs.iter().find(|cutoff| cutoff.share == share).map_or(0, |cutoff| cutoff.least);
     let mut inliner =
-        Inliner { contexts, names, sizes, by_function, cold: least(999_999), hot: least(100_000) };
+        Inliner { contexts, names, guids, sizes, by_function, cold: least(999_999), hot: least(100_000) };
 
     let mut calls = BTreeMap::<_, u64>::new();
     for (index, node) in inliner.contexts.0.iter().enumerate().filter(|(_, node)| node.parent != ROOT) {
@@ -77,18 +94,49 @@ pub fn decide(contexts: &mut Tree<Function>, names: &[Name], sizes: &Sizes) {
         *weight = weight.saturating_add(inliner.calls(index).unwrap_or(0));
     }
     calls.retain(|_, weight| inliner.cold == 0 || *weight > inliner.cold);
-    for function in callers_first(names.len(), &calls) {
+    for function in callers_first(names, &calls) {
         let own = inliner.gather(function);
         inliner.inline_into(own);
     }
 }
 
+/// A context that could be inlined. The greatest is taken first: the free, then the hot, then the small.
+struct Candidate {
+    context: usize,
+    depth: usize,
+    calls: u64,
+    bytes: u64,
+    guid: u64,
+}
+
+impl Ord for Candidate {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let merit = |one: &Self| (one.bytes == 0, one.calls, Reverse(one.bytes), one.guid);
+        merit(self).cmp(&merit(other))
+    }
+}
+
+impl PartialOrd for Candidate {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Candidate {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Candidate {}
+
 struct Inliner<'a> {
     contexts: &'a mut Tree<Function>,
     names: &'a [Name],
+    guids: Vec<u64>,
     sizes: &'a Sizes,
-    /// The nodes that have, or once had, counts.
-    by_function: Vec<Vec<usize>>,
+    /// The nodes that have, or once had, counts. Those with the fewest callers come first.
+    by_function: Vec<VecDeque<usize>>,
     /// Calls made no more often than this are cold, and those made as often as `hot` are the hottest.
     cold: u64,
     hot: u64,
@@ -107,7 +155,7 @@ impl Inliner<'_> {
     fn gather(&mut self, function: FunctionId) -> usize {
         let own = self.contexts.child(ROOT, Location::default(), function);
         // Moving a recursive context can give counts to further nodes of the function.
-        while let Some(context) = self.by_function[function].pop() {
+        while let Some(context) = self.by_function[function].pop_front() {
             let node = &self.contexts.0[context];
             if context != own
                 && node.value.as_ref().is_some_and(|counts| counts.body.attributes & Body::SHOULD_INLINE == 0)
@@ -129,11 +177,10 @@ impl Inliner<'_> {
                     Some(sum) => {
                         sum.head = sum.head.saturating_add(counts.head);
                         sum.body.add(&counts.body);
-                        sum.body.attributes |= counts.body.attributes;
                     }
                     None => {
                         node.value = Some(counts);
-                        self.by_function[node.function].push(into);
+                        self.by_function[node.function].push_back(into);
                     }
                 },
             }
@@ -150,36 +197,35 @@ impl Inliner<'_> {
 
     /// Takes the hottest calls first, until the function has grown to its limit.
     fn inline_into(&mut self, own: usize) {
-        let mut size = self.sizes.of(self.contexts, own);
+        let mut size = self.sizes.of(self.contexts, own, &self.guids);
         let limit = size.saturating_mul(GROWTH).clamp(LEAST_LIMIT, GREATEST_LIMIT);
-        let mut candidates = BinaryHeap::from_iter(self.candidates(own, 0));
+        let mut candidates = BinaryHeap::new();
+        self.offer_callees(own, 0, &mut candidates);
         while size < limit
-            && let Some((_, calls, Reverse(bytes), context, depth)) = candidates.pop()
+            && let Some(Candidate { context, depth, calls, bytes, .. }) = candidates.pop()
         {
             let allowance = self.allowance(calls);
             let attributes = &mut self.contexts.value(context).body.attributes;
             let precedent = if *attributes & Body::WAS_INLINED == 0 { 1 } else { PRECEDENT };
-            if bytes <= allowance * precedent && depth < DEEPEST {
+            if bytes < allowance * precedent && depth < DEEPEST {
                 *attributes |= Body::SHOULD_INLINE;
                 size = size.saturating_add(bytes);
-                candidates.extend(self.candidates(context, depth + 1));
+                self.offer_callees(context, depth + 1, &mut candidates);
             }
         }
     }
 
-    /// The callees of `context`, in a form that sorts the free ones highest, then the hot, then the small.
-    fn candidates(
-        &self,
-        context: usize,
-        depth: usize,
-    ) -> impl Iterator<Item = (bool, u64, Reverse<u64>, usize, usize)> {
-        self.contexts.0[context].children.values().filter_map(move |&callee| {
-            let bytes = self.sizes.of(self.contexts, callee);
-            Some((bytes == 0, self.calls(callee)?, Reverse(bytes), callee, depth))
-        })
+    /// Adds the callees of `caller` one by one, so that equal ones leave the heap as they leave LLVM's.
+    fn offer_callees(&self, caller: usize, depth: usize, candidates: &mut BinaryHeap<Candidate>) {
+        for context in ranked_callees(&self.contexts.0[caller], &self.guids) {
+            let Some(calls) = self.calls(context) else { continue };
+            let bytes = self.sizes.of(self.contexts, context, &self.guids);
+            let guid = self.guids[self.contexts.0[context].function];
+            candidates.push(Candidate { context, depth, calls, bytes, guid });
+        }
     }
 
-    /// The largest callee worth inlining at a call that is made so often.
+    /// The size below which a callee is worth inlining at a call that is made so often.
     fn allowance(&self, calls: u64) -> u64 {
         if calls <= self.cold {
             return 0;
