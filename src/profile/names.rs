@@ -153,6 +153,8 @@ impl Names {
         let linkage = linkage.map(|name| self.structors.get(name).filter(|_| is_new).unwrap_or(name));
         let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration))))
             .or_else(|| self.by_source.get(&identity(declaration))?.as_ref())
+            // With LTO, GCC has dropped its plain names, and looks for the demangled symbol instead.
+            .or(declaration.qualified_name.as_ref().filter(|_| matches!(self.dialect, Dialect::Gcc(_))))
             .or(declaration.name.as_ref());
         let Some(name) = name else { return Name::from("_") };
         let short = match self.dialect {
@@ -189,7 +191,8 @@ impl Names {
             let ran = function.rows.iter().filter(|row| sampled.coverage.count(row.start) > 0);
             for declaration in ran.map(|row| &function.scopes[row.scope as usize].declaration) {
                 let source = (&declaration.file, declaration.first_line());
-                if let (None, Some(name)) = (&declaration.linkage_name, &declaration.name)
+                let name = declaration.qualified_name.as_ref().or(declaration.name.as_ref());
+                if let (None, Some(name)) = (&declaration.linkage_name, name)
                     && *plain.entry(name).or_insert(source) != source
                 {
                     self.ambiguous.insert(before_dot(name).into());

@@ -79,7 +79,8 @@ impl Cache {
 fn size_in_memory(function: &Function) -> usize {
     let declarations = function.scopes.iter().map(|scope| {
         let declaration = &scope.declaration;
-        let names = [&declaration.name, &declaration.linkage_name].into_iter().flatten();
+        let names =
+            [&declaration.name, &declaration.linkage_name, &declaration.qualified_name].into_iter().flatten();
         (size_of_val(&**declaration) + names.map(|name| name.len()).sum::<usize>())
             / Arc::strong_count(declaration)
     });

@@ -9,14 +9,20 @@ use gimli::{AttributeValue, LittleEndian, Reader, SectionId, UnitOffset};
 
 use super::file::{DwarfFile, FileTable, Shared, Slice};
 use super::function::Declaration;
+use super::producer::Language;
 use super::unit::{Landmarks, Unit, find, number};
 
 /// A concrete entry leads to an abstract one, that to a declaration, and LTO adds a step.
 const MAX_REFERENCES: usize = 16;
 
+/// How many namespaces and classes are followed outward from a function.
+const MAX_NESTING: usize = 16;
+
 /// What one unit's functions refer to, each read once. It lives while that unit is read.
 pub struct Declarations<'a> {
     unit: &'a Unit<'a>,
+    /// Whether GCC made the unit while linking.
+    is_of_lto: bool,
     by_entry: HashMap<(*const DwarfFile, u64), Arc<Declaration>>,
     /// By file, line program and number.
     paths: HashMap<(*const DwarfFile, u64, u32), Option<Arc<str>>>,
@@ -25,8 +31,14 @@ pub struct Declarations<'a> {
 }
 
 impl<'a> Declarations<'a> {
-    pub fn new(unit: &'a Unit<'a>) -> Self {
-        Self { unit, by_entry: HashMap::default(), paths: HashMap::default(), landmarks: HashMap::default() }
+    pub fn new(unit: &'a Unit<'a>, is_of_lto: bool) -> Self {
+        Self {
+            unit,
+            is_of_lto,
+            by_entry: HashMap::default(),
+            paths: HashMap::default(),
+            landmarks: HashMap::default(),
+        }
     }
 
     /// The declaration of the entry at `offset` in the `.debug_info` of `file`.
@@ -79,11 +91,50 @@ impl<'a> Declarations<'a> {
                         found.file = self.path_in(unit, index)?;
                     }
                 }
+                if let (true, None, Some(name)) = (self.is_of_lto, &found.linkage_name, &found.name) {
+                    found.qualified_name = self.qualify(unit, entry.offset(), name)?;
+                }
                 return Ok(found);
             };
             (file, offset) = unit.target(next)?;
         }
         bail!("the origins of a function form a loop")
+    }
+
+    /// `name`, which the entry at `offset` bears, after the namespaces and classes around it.
+    fn qualify(
+        &mut self,
+        unit: &Unit,
+        mut offset: UnitOffset,
+        name: &str,
+    ) -> anyhow::Result<Option<Arc<str>>> {
+        let language = unit.root.attr_value(gimli::DW_AT_language);
+        if !matches!(language, Some(AttributeValue::Language(code)) if Language::from(code) == Language::Cpp)
+        {
+            return Ok(None);
+        }
+        let landmarks = self.landmarks.entry((unit.file, unit.extent.start)).or_default();
+        let mut qualified = name.to_owned();
+        for _ in 0..MAX_NESTING {
+            offset = unit.parent(offset, landmarks)?;
+            if offset == unit.root.offset() {
+                return Ok((!qualified.contains('<')).then(|| qualified.into()));
+            }
+            let outer = unit.entry(offset)?;
+            let outer_name = match (outer.tag(), outer.attr_value(gimli::DW_AT_name)) {
+                (gimli::DW_TAG_namespace, None) => b"(anonymous namespace)".into(),
+                (
+                    gimli::DW_TAG_namespace
+                    | gimli::DW_TAG_class_type
+                    | gimli::DW_TAG_structure_type
+                    | gimli::DW_TAG_union_type,
+                    Some(name),
+                ) => unit.string(name)?,
+                _ => break,
+            };
+            qualified = format!("{}::{qualified}", String::from_utf8_lossy(&outer_name));
+        }
+        Ok(None)
     }
 
     /// The path of the source file that this unit numbers `index`.

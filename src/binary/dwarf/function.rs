@@ -13,6 +13,9 @@ pub struct Declaration {
     pub linkage_name: Option<Arc<str>>,
     /// The name in the source, without its namespace.
     pub name: Option<Arc<str>>,
+    /// Under GCC's LTO, a C++ function without a mangled name, as a demangler would qualify it. Templates and
+    /// local functions have none, since their names spell out types.
+    pub qualified_name: Option<Arc<str>>,
     /// The line of its definition; zero if unknown.
     pub line: u32,
     /// For a lambda, to which GCC gives no line: that of its closure type. Otherwise zero.

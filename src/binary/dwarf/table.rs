@@ -17,13 +17,13 @@ use crate::address::LinkAddress;
 
 /// The functions of a loaded unit that hold any of `wanted`. Their addresses are taken out of it.
 pub fn functions(unit: &Unit, code: &CodeSpan, wanted: &mut BTreeSet<u64>) -> anyhow::Result<Vec<Function>> {
-    let mut declarations = Declarations::new(unit);
+    let producer = unit.root_string(gimli::DW_AT_producer)?.unwrap_or_default();
+    let mut declarations = Declarations::new(unit, producer.starts_with(b"GNU GIMPLE"));
     let outlines = scopes::outline(unit, &mut declarations, code, wanted)?;
     if outlines.is_empty() {
         return Ok(Vec::new());
     }
     let lines = Lines::read(unit.home(), &outlines, code)?;
-    let producer = unit.root_string(gimli::DW_AT_producer)?.unwrap_or_default();
     let producer = Producer::parse(&String::from_utf8_lossy(&producer));
     let language = match unit.root.attr_value(gimli::DW_AT_language) {
         Some(AttributeValue::Language(code)) => code.into(),
