@@ -4,7 +4,7 @@ mod support;
 
 use std::process::Command;
 
-use support::compilers::{Applied, Record, gcc_records, llvm_records};
+use support::compilers::{RUSTC_REMARKS, Record, applied_by_llvm, gcc_records, llvm_records};
 use support::recorded::{Build, Recorded};
 use support::{CLANG, CLANG_FLAGS, run};
 
@@ -159,7 +159,7 @@ fn cargo_applies_the_profile_and_keeps_the_users_flags() {
     cargo(&[]);
     let recorded = Recorded::new(&package.path().join("target/release/traits"), &["1000"]);
     let profile = recorded.convert(&[], "prof");
-    let remarks =
-        cargo(&[&format!("-Zprofile-sample-use={}", profile.display()), "-Cremark=sample-profile-impl"]);
-    Applied::new(llvm_records(&profile), remarks, "Applied ", package).assert_at_least(95.0);
+    let flag = format!("-Zprofile-sample-use={}", profile.display());
+    let remarks = cargo(&[&[&*flag][..], &RUSTC_REMARKS].concat());
+    applied_by_llvm(&profile, remarks, package).assert_at_least(95.0);
 }

@@ -1,88 +1,54 @@
-//! Rebuilds a program with a profile, and reads in the compiler's own output which counts it applied.
+//! Rebuilds a program with a profile, and reads the profile's records to compare them with the compiler's output.
 //!
 //! A compiler accepts a profile that matches nothing without a word, so nothing less proves a profile right.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
-use tempfile::TempDir;
-
+use super::applied::Applied;
 use super::run;
+use super::sightings::Sightings;
 
-const GCC_BLOCK: &str = "[count: ";
+/// Makes rustc show the counts that it applies. `-Cremark` is silent while rustc links its codegen units, and
+/// the remarks of several threads would be mixed up.
+pub const RUSTC_REMARKS: [&str; 2] =
+    ["-Cllvm-args=-pass-remarks-analysis=sample-profile-impl", "-Zno-parallel-backend"];
+
+/// The offset of a line from the start of its function, and a discriminator.
+pub type Location = (u16, u32);
 
 /// The counts of a function's own lines, or of those of one inlined copy.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Record {
     pub name: String,
     pub inlined: bool,
+    /// The functions that lead to it, outermost first, each with the place of its call.
+    pub callers: Vec<(String, Location)>,
     pub counts: Vec<u64>,
+    /// The place of each count.
+    locations: Vec<Location>,
 }
 
-/// What a compiler made of a profile.
-#[derive(Debug)]
-pub struct Applied {
-    /// The percentage of all counts that lie in records which it applied.
-    pub percent: f64,
-    /// The names of those records.
-    pub names: Vec<String>,
-    /// The others, each with the sum of its counts.
-    pub missed: Vec<(String, u64)>,
-    /// Its remarks or its dumps.
-    pub output: String,
-    /// The folder that holds the new program, which is called `rebuilt`.
-    pub folder: TempDir,
-    marker: &'static str,
-}
-
-impl Applied {
-    /// A record is applied if one of its larger counts is among the numbers that follow `marker`.
-    pub fn new(records: Vec<Record>, output: String, marker: &'static str, folder: TempDir) -> Self {
-        let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-        let seen: BTreeSet<u64> = output.split(marker).skip(1).filter_map(number).collect();
-        let is_near = |count: u64, parts: u64| {
-            seen.range(count - count / parts..=count + count / parts).next().is_some()
-        };
-        // GCC's blocks take the largest count of their kind, and release 12 scales them to the head count.
-        let is_seen =
-            |count: u64| if marker == GCC_BLOCK { is_near(count, 50) } else { seen.contains(&count) };
-        // Inlined copies that are not inlined again are added up, and applied to the function itself.
-        let mut merged = BTreeMap::<String, u64>::new();
-        for record in &records {
-            *merged.entry(record.name.clone()).or_default() += record.counts.iter().max().unwrap_or(&0);
-        }
-        let (mut names, mut missed, mut weight) = (Vec::new(), Vec::new(), 0);
-        for Record { name, counts, .. } in records {
-            let (sum, largest) = (counts.iter().sum::<u64>(), counts.iter().copied().max().unwrap_or(0));
-            if counts.iter().any(|count| *count > largest / 2 && is_seen(*count))
-                || sum > 0 && merged[&name] > largest && is_near(merged[&name], 100)
-            {
-                weight += sum;
-                names.push(name);
-            } else if sum > 0 {
-                missed.push((name, sum));
-            }
-        }
-        missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
-        let total = weight + missed.iter().map(|(_, sum)| sum).sum::<u64>();
-        Self { percent: 100.0 * weight as f64 / total as f64, names, missed, output, folder, marker }
+impl Record {
+    pub fn lines(&self) -> impl Iterator<Item = (Location, u64)> {
+        self.locations.iter().copied().zip(self.counts.iter().copied())
     }
 
-    /// What the same output shows of other `records`.
-    pub fn of(self, records: Vec<Record>) -> Self {
-        Self::new(records, self.output, self.marker, self.folder)
+    /// The name of the function that held its code.
+    pub fn outermost(&self) -> &str {
+        self.callers.first().map_or(&self.name, |(name, _)| name)
     }
 
-    /// Fails unless at least `percent` of the weight was applied.
-    #[track_caller]
-    pub fn assert_at_least(&self, percent: f64) {
-        assert!(self.percent >= percent, "only {:.1}% was applied; missed: {:?}", self.percent, self.missed);
+    /// An empty record of a function that it has inlined.
+    fn callee(&self, call: Location, name: &str) -> Self {
+        let callers = [&self.callers[..], &[(self.name.clone(), call)]].concat();
+        Self { name: name.into(), inlined: true, callers, ..Self::default() }
     }
 }
 
-/// Rebuilds at -O2 with `profile`. `compiler` is Clang, GCC or rustc, and `arguments` are its sources and flags.
+/// Rebuilds at -O2 with `profile`, which must still lie beside its summary. `compiler` is Clang, GCC or rustc,
+/// and `arguments` are its sources and flags.
 pub fn rebuild(compiler: &str, profile: &Path, arguments: &[impl AsRef<OsStr>]) -> Applied {
     let work = tempfile::tempdir().unwrap();
     let mut command = Command::new(compiler);
@@ -90,19 +56,30 @@ pub fn rebuild(compiler: &str, profile: &Path, arguments: &[impl AsRef<OsStr>]) 
     let path = profile.display();
     if compiler.contains("clang") {
         command.args(["-O2", &format!("-fprofile-sample-use={path}"), "-Rpass-analysis=sample-profile"]);
-        Applied::new(llvm_records(profile), run(&mut command), "Applied ", work)
     } else if compiler.contains("rustc") {
-        command.args(["-O", &format!("-Zprofile-sample-use={path}"), "-Cremark=sample-profile-impl"]);
-        Applied::new(llvm_records(profile), run(command.env("RUSTC_BOOTSTRAP", "1")), "Applied ", work)
+        command.args(["-O", &format!("-Zprofile-sample-use={path}")]).args(RUSTC_REMARKS);
+        command.env("RUSTC_BOOTSTRAP", "1");
     } else {
-        run(command.args(["-O2", &format!("-fauto-profile={path}"), "-fdump-ipa-afdo-details"]));
-        let files = std::fs::read_dir(&work).unwrap().map(|entry| entry.unwrap().path());
-        let dumps = files.filter(|file| file.extension().is_some_and(|extension| extension == "afdo"));
-        let dump: String = dumps.map(|file| std::fs::read_to_string(file).unwrap()).collect();
-        // GCC 16 scales the counts of blocks, and shows each statement's count as it was read.
-        let marker = if dump.contains("Looking up AFDO count") { "\n  count " } else { GCC_BLOCK };
-        Applied::new(gcc_records(profile), dump, marker, work)
+        command.args(["-O2", &format!("-fauto-profile={path}")]);
+        run(command.args(["-fdump-ipa-afdo-details-lineno", "-fdump-tree-release_ssa"]));
+        let [dump, earlier] = [".afdo", ".release_ssa"].map(|pass| {
+            let files = std::fs::read_dir(&work).unwrap().map(|entry| entry.unwrap().path());
+            let dumps = files.filter(|file| file.to_string_lossy().ends_with(pass));
+            dumps.map(|file| std::fs::read_to_string(file).unwrap()).collect::<String>()
+        });
+        let sightings = if dump.contains("Looking up AFDO count") {
+            Sightings::in_gcc_lookups(&dump, &earlier, profile)
+        } else {
+            Sightings::in_gcc_blocks(&dump, &earlier, profile)
+        };
+        return Applied::new(gcc_records(profile), sightings, dump, work);
     }
+    applied_by_llvm(profile, run(&mut command), work)
+}
+
+/// What the `remarks` of a build in `folder` show of `profile`.
+pub fn applied_by_llvm(profile: &Path, remarks: String, folder: tempfile::TempDir) -> Applied {
+    Applied::new(llvm_records(profile), Sightings::in_llvm_remarks(&remarks, profile), remarks, folder)
 }
 
 /// An LLVM profile as text, by LLVM's own reader.
@@ -111,20 +88,36 @@ pub fn llvm_text(profile: &Path) -> String {
 }
 
 pub fn llvm_records(profile: &Path) -> Vec<Record> {
+    text_records(&llvm_text(profile))
+}
+
+/// The records of a profile in LLVM's text format.
+pub fn text_records(text: &str) -> Vec<Record> {
+    let location = |text: &str| {
+        let (offset, discriminator) = text.split_once('.').unwrap_or((text, "0"));
+        (offset.parse::<i32>().unwrap() as u16, discriminator.parse().unwrap())
+    };
     let (mut records, mut open) = (Vec::<Record>::new(), Vec::<usize>::new());
-    for line in llvm_text(profile).lines().filter(|line| !line.trim_start().starts_with('!')) {
-        let depth = line.len() - line.trim_start().len();
-        open.truncate(depth);
-        let rest =
-            if depth == 0 { line.rsplit_once(':').unwrap().0 } else { line.split_once(": ").unwrap().1 };
-        match rest.split(' ').next().unwrap().parse() {
-            Ok(count) if depth > 0 => records[open[depth - 1]].counts.push(count),
-            _ => {
-                open.push(records.len());
-                let name = rest.rsplit_once(':').unwrap().0.into();
-                records.push(Record { name, inlined: depth > 0, counts: Vec::new() });
+    for line in text.lines().filter(|line| !line.trim_start().starts_with('!')) {
+        open.truncate(line.len() - line.trim_start().len());
+        let record = if let Some(&caller) = open.last() {
+            let (at, rest) = line.trim_start().split_once(": ").unwrap();
+            if let Ok(count) = rest.split(' ').next().unwrap().parse() {
+                records[caller].counts.push(count);
+                records[caller].locations.push(location(at));
+                continue;
             }
-        }
+            records[caller].callee(location(at), rest.rsplit_once(':').unwrap().0)
+        } else {
+            let context = line.rsplitn(3, ':').last().unwrap().trim_matches(['[', ']']);
+            let mut frames: Vec<_> = context.split(" @ ").collect();
+            let name = frames.pop().unwrap().into();
+            let calls = frames.iter().map(|frame| frame.rsplit_once(':').unwrap());
+            let callers = calls.map(|(name, at)| (name.into(), location(at))).collect();
+            Record { name, callers, ..Record::default() }
+        };
+        open.push(records.len());
+        records.push(record);
     }
     records
 }
@@ -147,7 +140,7 @@ pub fn gcc_records(profile: &Path) -> Vec<Record> {
     input.take(8);
     for _ in 0..input.word() {
         input.take(8 + 8 * newest);
-        input.record(false);
+        input.record(Record::default());
     }
     input.records
 }
@@ -173,18 +166,25 @@ impl<'a> Gcov<'a> {
         String::from_utf8_lossy(self.take(size)).trim_end_matches('\0').into()
     }
 
-    fn record(&mut self, inlined: bool) {
+    fn location(&mut self) -> Location {
+        let packed = self.word();
+        ((packed >> 16) as u16, packed as u32 & 0xffff)
+    }
+
+    /// Fills in `record`, which has only its callers.
+    fn record(&mut self, mut record: Record) {
         let [name, lines, calls] = [(); 3].map(|()| self.word());
-        let counts = (0..lines).map(|_| {
-            let [_, targets, low, high] = [(); 4].map(|()| self.word());
+        record.name.clone_from(&self.names[name]);
+        for _ in 0..lines {
+            record.locations.push(self.location());
+            let [targets, low, high] = [(); 3].map(|()| self.word());
             self.take(20 * targets);
-            (high as u64) << 32 | low as u64
-        });
-        let counts = counts.collect();
-        self.records.push(Record { name: self.names[name].clone(), inlined, counts });
+            record.counts.push((high as u64) << 32 | low as u64);
+        }
+        self.records.push(record.clone());
         for _ in 0..calls {
-            self.word();
-            self.record(true);
+            let call = self.location();
+            self.record(record.callee(call, ""));
         }
     }
 }

@@ -1,11 +1,13 @@
 //! What the integration tests share: running tools, building programs and reading results.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod applied;
 pub mod cgroup;
 pub mod compilers;
 pub mod deploys;
 pub mod recorded;
 pub mod recorder;
+pub mod sightings;
 pub mod stream;
 
 use std::ffi::OsStr;

@@ -4,8 +4,12 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use super::applied::Applied;
+use super::compilers::gcc_records;
 use super::recorder::Scratch;
-use super::{branch_recorder, output, project, run};
+use super::{CLANG, CLANG_FLAGS, CLANGXX, RUSTC_FLAGS, branch_recorder, output, project, run};
+
+const CPP: [&str; 4] = ["areas", "hidden", "words", "logs"];
 
 /// Everything lies in one scratch folder, where the program is called `app`.
 pub struct Recorded(Scratch);
@@ -102,6 +106,19 @@ impl Build {
         Self { compiler, name, main: main.expect(name), flags }
     }
 
+    /// With Clang, and the flags that the docs recommend.
+    pub fn clang(name: &'static str, flags: &[&str]) -> Self {
+        Self::new(name, if CPP.contains(&name) { CLANGXX } else { CLANG }, &[CLANG_FLAGS, flags].concat())
+    }
+
+    pub fn gcc(name: &'static str, flags: &[&str]) -> Self {
+        Self::new(name, if CPP.contains(&name) { "g++" } else { "gcc" }, &[&["-g"], flags].concat())
+    }
+
+    pub fn rustc(name: &'static str, flags: &[&str]) -> Self {
+        Self::new(name, "rustc", &[RUSTC_FLAGS, flags].concat())
+    }
+
     /// The major release of a GCC.
     pub fn release(&self) -> u32 {
         run(Command::new(&self.compiler).arg("-dumpversion"))
@@ -122,12 +139,32 @@ impl Build {
         Recorded::new(&self.binary(), &[self.argument()])
     }
 
-    pub fn argument(&self) -> &'static str {
-        if self.name == "twins" { "100" } else { "1000" }
+    pub fn argument(&self) -> String {
+        match self.name {
+            "logs" | "search" => self.main.with_file_name("train.txt").display().to_string(),
+            "twins" => "100".into(),
+            _ => "1000".into(),
+        }
+    }
+
+    /// Converts `recorded` with no option, so the format must follow the compiler, and rebuilds.
+    pub fn apply(&self, recorded: &Recorded) -> Applied {
+        let is_llvm = self.compiler.contains("clang") || self.compiler == "rustc";
+        let applied = self.rebuild(&recorded.convert(&[], if is_llvm { "prof" } else { "afdo" }));
+        if is_llvm || self.release() >= 16 {
+            return applied;
+        }
+        // Their file has some counts twice, for GCC to take either. That of release 16 has each once.
+        applied.of(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo")))
+    }
+
+    /// Records the program that `first` built with a profile.
+    pub fn record_again(&self, first: &Applied) -> Recorded {
+        Recorded::new(&first.folder.path().join("rebuilt"), &[self.argument()])
     }
 
     /// Builds it again with `profile`.
-    pub fn rebuild(&self, profile: &Path) -> super::compilers::Applied {
+    pub fn rebuild(&self, profile: &Path) -> Applied {
         let mut arguments = vec![self.main.display().to_string()];
         if self.compiler == "rustc" {
             arguments.extend(["--edition=2024".into(), format!("--crate-name={}", self.name)]);
