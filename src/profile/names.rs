@@ -153,8 +153,8 @@ impl Names {
         let linkage = linkage.map(|name| self.structors.get(name).filter(|_| is_new).unwrap_or(name));
         let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration))))
             .or_else(|| self.by_source.get(&identity(declaration))?.as_ref())
-            // With LTO, GCC has dropped its plain names, and looks for the demangled symbol instead.
-            .or(declaration.qualified_name.as_ref().filter(|_| matches!(self.dialect, Dialect::Gcc(_))))
+            // With LTO, these releases have dropped their plain names, and look for the demangled symbol.
+            .or(declaration.qualified_name.as_ref().filter(|_| matches!(self.dialect, Dialect::Gcc(..=15))))
             .or(declaration.name.as_ref());
         let Some(name) = name else { return Name::from("_") };
         let short = match self.dialect {
