@@ -244,7 +244,7 @@ fn a_thread_that_would_see_the_signal_is_never_paused() {
 fn a_thread_that_blocks_signals_for_moments_is_traced_and_receives_none() {
     let mode = "blocks_briefly_and_takes_any_signal";
     for (compiler, flags) in [("gcc", &[][..]), ("gcc", &["-static"]), ("musl-gcc", &[])] {
-        survives_traces(target_that_sees_blocked_signals(mode, compiler, flags), 300);
+        survives_traces(target_that_sees_blocked_signals(mode, compiler, flags), 150);
     }
     let stripped = target_that_sees_blocked_signals(mode, "gcc", &["-static", "-s"]);
     assert_eq!(is_left_to_samples(stripped, Refusal::WaitsForSignals).pauses, 0);

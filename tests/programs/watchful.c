@@ -189,11 +189,14 @@ static void blocks_briefly_and_takes_any_signal(void) {
     sigemptyset(&none);
     ready();
     for (int signal = 0; signal != SIGTERM && !done; sigprocmask(SIG_SETMASK, &none, NULL)) {
-        compute(2000);
+        compute(20000);
         sigset_t all = block_all();
-        compute(30);
-        signal = sigtimedwait(&all, NULL, &(struct timespec){0, 0});
-        EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
+        /* A wait that sleeps lets the signals in for that time, which must not pass for unblocking them. */
+        for (long timeout = 200000; timeout >= 0 && signal != SIGTERM; timeout -= 200000) {
+            compute(300);
+            signal = sigtimedwait(&all, NULL, &(struct timespec){0, timeout});
+            EXPECT(signal == SIGTERM || (signal < 0 && errno == EAGAIN));
+        }
     }
 }
 

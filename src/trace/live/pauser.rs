@@ -18,10 +18,11 @@ use procfs::{Current, LoadAverage};
 
 use super::alarm::{Alarm, Suspension};
 use super::ledger::Ledger;
+use super::linkage::Exposure;
 use super::scribe::{Draft, Scribe};
 use super::task::{Clock, Task, signals};
 use super::thread::{Next, PERIOD, Thread};
-use super::timer::Timer;
+use super::timer::{GLIBC_SIGNAL, Timer};
 use super::undo;
 use super::vet::Process;
 use super::window::{self, Report, Stop, Window};
@@ -35,6 +36,8 @@ const MAX_WINDOWS: usize = 16;
 const FULL_RATE_THREADS: u32 = 8;
 /// The period of a first window that listens for ignored signals before a pause could divert one.
 const LISTENING_PERIOD: Duration = Duration::from_millis(15);
+/// The period of a timer with a breakpoint, which leaves time to check the thread's mask.
+const CHECKING_PERIOD: Duration = Duration::from_micros(400);
 /// A window outlasts a short sleep, or the start of each burst of work would never be traced.
 const WINDOW_LIFE: Duration = Duration::from_millis(50);
 /// What a thread loses, beyond the pause, to one timer interrupt and to being set going again.
@@ -231,11 +234,16 @@ impl Pauser {
 
     fn open(&mut self, tid: Tid, signal: libc::c_int, clock: Clock) {
         let Some(thread) = self.threads.peek(&tid) else { return };
-        let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { PERIOD };
+        let breakpoint = match thread.process.exposure {
+            Exposure::After(address) if signal != GLIBC_SIGNAL => Some(address),
+            _ => None,
+        };
+        let usual = if breakpoint.is_some() { CHECKING_PERIOD } else { PERIOD };
+        let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { usual };
         self.scribe.prepare(thread.process.space);
-        let timer = Timer::start(thread.task, signal, period, thread.process.exposure);
-        if timer.as_ref().is_ok_and(|timer| timer.has_breakpoint() && !thread.surely_admits(timer)) {
-            return self.schedule(tid, self.interval() / 2);
+        let timer = Timer::start(thread.task, signal, period, breakpoint);
+        if timer.as_ref().is_ok_and(|timer| breakpoint.is_some() && !thread.surely_admits(timer)) {
+            return self.schedule(tid, self.interval());
         }
         match timer.and_then(|timer| Window::open(thread.task, clock, timer)) {
             Ok(window) => self.windows.push((window, Instant::now() + WINDOW_LIFE)),
@@ -268,7 +276,7 @@ impl Pauser {
             let expired = used > WINDOW_LIFE / 2
                 || !window.task.status().is_some_and(|status| status.runnable && status.traced);
             if expired {
-                self.mean_cost += interrupts_cost(used, window.timer.period) / 32;
+                self.mean_cost += INTERRUPT_COST * window.timer.interrupts(used) / 32;
             }
             expired
         })
@@ -289,7 +297,8 @@ impl Pauser {
         let (draft, refusal) = self.handle(&window, stop, used);
         let closed = window.close(stop);
         let (served, span) = (noticed.elapsed(), window.timer.started.elapsed());
-        let Window { task, times_before, timer: Timer { period, .. }, .. } = window;
+        let Window { task, times_before, .. } = window;
+        let interrupts = INTERRUPT_COST * window.timer.interrupts(used);
         drop(window);
 
         let Some((times, thread)) = times.zip(self.threads.peek(&former)).filter(|_| !execs) else {
@@ -301,7 +310,7 @@ impl Pauser {
         let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
         let busy = used + times.waited.saturating_sub(times_before.waited);
         let length = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
-        let cost = length + interrupts_cost(used, period) + RESUME_COST + AFTERMATH + self.displaced(served);
+        let cost = length + interrupts + RESUME_COST + AFTERMATH + self.displaced(served);
         self.settle(tid, Pause { stop, length, cost, at: times.run }, draft);
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
@@ -390,9 +399,4 @@ impl Pauser {
 
 fn scramble(value: impl Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one(value)
-}
-
-/// One interrupt starts the timer, and there is one more for each period.
-fn interrupts_cost(used: Duration, period: Duration) -> Duration {
-    INTERRUPT_COST * (1 + used.div_duration_f64(period) as u32)
 }

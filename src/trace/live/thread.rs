@@ -63,8 +63,6 @@ pub(super) struct Thread {
     looks: u32,
     /// Whether a look has seen the mask that it runs with, and not one that a system call lent it.
     mask_seen: bool,
-    /// It ran without sleeping between the last two looks, so it was not on its way out of a wait.
-    ran_on: bool,
 }
 
 impl Thread {
@@ -86,7 +84,6 @@ impl Thread {
             blocked: 0,
             looks: 0,
             mask_seen: false,
-            ran_on: false,
         }
     }
 
@@ -120,9 +117,10 @@ impl Thread {
         {
             return Next::Forget;
         }
-        self.ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
-        self.mask_seen = self.mask_seen
-            || if status.runnable { self.ran_on } else { self.sleeps_with_its_own_mask(&status) };
+        // A thread that has run without sleeping since the last look is not on its way out of a wait.
+        let ran_on = self.looks > 0 && status.sleeps == self.status.sleeps && progress > CLOCK_LAG / 100;
+        self.mask_seen =
+            self.mask_seen || if status.runnable { ran_on } else { self.sleeps_with_its_own_mask(&status) };
         // A window that opens in a sleep favours the start of the next stretch of work, unless those are brief.
         let naps = status.sleeps.saturating_sub(self.status.sleeps);
         let works_briefly =
@@ -151,22 +149,30 @@ impl Thread {
         if interval > COOLING && self.pauses >= PAUSES_BEFORE_BURSTS { BURST } else { 1 }
     }
 
-    /// Whether its own mask, and not one that a wait has lent it, now lets in the signal of `timer`.
+    /// Whether its own mask has let in the signal of `timer` since that started. On its way into a wait or
+    /// out of one it shows a lent mask, so a thread that is awake must agree with itself after some work.
     pub fn surely_admits(&self, timer: &Timer) -> bool {
-        let has_run = || !timer.used().is_zero();
-        let left_any_wait = self.ran_on || has_run() || {
-            // We may have taken its CPU.
-            std::thread::sleep(Duration::from_micros(20));
-            has_run()
-        };
-        self.task.status().is_some_and(|status| {
-            status.blocked & signals(&[timer.signal]) == 0
-                && if status.runnable {
-                    left_any_wait && status.sleeps == self.status.sleeps
-                } else {
-                    self.sleeps_with_its_own_mask(&status)
+        let mut earlier = None;
+        for _ in 0..3 {
+            let used = earlier.map(|_| {
+                std::thread::sleep(PERIOD + PERIOD / 4);
+                timer.used()
+            });
+            let admitting =
+                self.task.status().filter(|status| status.blocked & signals(&[timer.signal]) == 0);
+            let Some(status) = admitting else { return false };
+            if !status.runnable {
+                return self.sleeps_with_its_own_mask(&status);
+            }
+            match earlier {
+                Some((sleeps, then)) if sleeps == status.sleeps && used >= Some(then + PERIOD) => {
+                    return true;
                 }
-        })
+                Some((sleeps, _)) if sleeps == status.sleeps => {}
+                _ => earlier = Some((status.sleeps, timer.used())),
+            }
+        }
+        false
     }
 
     fn sleeps_with_its_own_mask(&self, status: &Status) -> bool {

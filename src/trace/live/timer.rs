@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use perf_event_open_sys::{bindings as perf, ioctls};
 
-use super::linkage::Exposure;
 use super::task::Task;
 use crate::address::RuntimeAddress;
 use crate::open_event::open_in_group;
@@ -31,22 +30,19 @@ pub(super) struct Timer {
 }
 
 impl Timer {
-    /// It is mute at first. Fails without a refusal if the thread has gone.
+    /// It is mute at first, and runs `until` the thread gets there. Fails without a refusal if the thread has gone.
     pub fn start(
         task: Task,
         signal: libc::c_int,
         period: Duration,
-        exposure: Exposure,
+        until: Option<RuntimeAddress>,
     ) -> Result<Self, Option<Refusal>> {
         let or_gone = |refusal| {
             move |error: std::io::Error| (error.raw_os_error() != Some(libc::ESRCH)).then_some(refusal)
         };
-        let breakpoint = match exposure {
-            Exposure::After(address) if signal != GLIBC_SIGNAL => {
-                Some(breakpoint(task, address).map_err(or_gone(Refusal::WaitsForSignals))?)
-            }
-            _ => None,
-        };
+        let breakpoint = until
+            .map(|address| breakpoint(task, address).map_err(or_gone(Refusal::WaitsForSignals)))
+            .transpose()?;
         let clock = clock(task, signal, period, breakpoint.as_ref()).map_err(or_gone(Refusal::NoTimer))?;
         let started = Instant::now();
         // SAFETY: the descriptors are open perf events. If one fails to start, the window expires.
@@ -57,11 +53,6 @@ impl Timer {
             }
         };
         Ok(Self { started, period, signal, clock, breakpoint })
-    }
-
-    /// Whether it relies on the signal having been unblocked at some time after its start.
-    pub fn has_breakpoint(&self) -> bool {
-        self.breakpoint.is_some()
     }
 
     /// Lets it send its signal.
@@ -83,6 +74,12 @@ impl Timer {
     /// The CPU time that the thread has used since it started.
     pub fn used(&self) -> Duration {
         Duration::from_nanos(count(&self.clock))
+    }
+
+    /// How often it has interrupted a thread that `used` so much time: to start, each period, and for
+    /// the two readings with which the mask is checked.
+    pub fn interrupts(&self, used: Duration) -> u32 {
+        1 + used.div_duration_f64(self.period) as u32 + 2 * u32::from(self.breakpoint.is_some())
     }
 
     pub fn sent(&self, info: &libc::siginfo_t) -> bool {
