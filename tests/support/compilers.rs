@@ -145,6 +145,17 @@ pub fn gcc_records(profile: &Path) -> Vec<Record> {
     input.records
 }
 
+/// Takes out the common factor by which a file for GCC 16 lets a count of one stand for zero.
+pub fn unscaled(mut records: Vec<Record>) -> Vec<Record> {
+    fn common(a: u64, b: u64) -> u64 {
+        if b == 0 { a } else { common(b, a % b) }
+    }
+    let counts = records.iter().flat_map(|record| &record.counts);
+    let factor = counts.copied().filter(|count| *count > 1).reduce(common).unwrap_or(1);
+    records.iter_mut().flat_map(|record| &mut record.counts).for_each(|count| *count /= factor);
+    records
+}
+
 struct Gcov<'a> {
     rest: &'a [u8],
     version: usize,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::applied::Applied;
-use super::compilers::gcc_records;
+use super::compilers::{gcc_records, unscaled};
 use super::recorder::Scratch;
 use super::{CLANG, CLANG_FLAGS, CLANGXX, RUSTC_FLAGS, branch_recorder, output, project, run};
 
@@ -155,7 +155,7 @@ impl Build {
             return applied;
         }
         // Their file has some counts twice, for GCC to take either. That of release 16 has each once.
-        applied.of(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo")))
+        applied.of(unscaled(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo"))))
     }
 
     /// Records the program that `first` built with a profile.
