@@ -35,33 +35,13 @@ pub struct Applied {
 impl Applied {
     pub fn new(records: Vec<Record>, sightings: Sightings, output: String, folder: TempDir) -> Self {
         let read = read_lines(&records, &sightings);
-        let read_counts = |index: usize| {
-            let lines: &BTreeSet<_> = &read[index];
-            records[index].lines().filter(move |(at, _)| lines.contains(at)).map(|(_, count)| count)
-        };
-        let all = || records.iter().enumerate();
-        let blocks: BTreeSet<_> = all()
-            .flat_map(|(index, record)| read_counts(index).map(move |count| (record.outermost(), count)))
-            .collect();
-        let mut missed = BTreeMap::<String, u64>::new();
-        let (matched, unmatched): (Vec<_>, Vec<_>) =
-            all().partition(|(index, record)| is_mostly_read(record, &read[*index]));
-        for (_, record) in unmatched {
-            for &count in &record.counts {
-                if count > 0 && !blocks.contains(&(record.outermost(), count)) {
-                    *missed.entry(record.name.clone()).or_default() += count;
-                }
-            }
-        }
-        let mut missed = Vec::from_iter(missed);
-        missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
-        let total: u64 = records.iter().flat_map(|record| &record.counts).sum();
-        let share = |weight: u64| 100.0 * weight as f64 / total as f64;
-
+        let (missed, all) = (missed(&records, &read), || records.iter().zip(&read));
+        let read_weight: u64 = all().flat_map(|(record, read)| read_counts(record, read)).sum();
+        let matched = all().filter(|(record, read)| is_mostly_read(record, read));
         Self {
-            percent: share(total - missed.iter().map(|(_, sum)| sum).sum::<u64>()),
-            percent_read: share((0..records.len()).flat_map(read_counts).sum()),
-            names: matched.iter().map(|(_, record)| record.name.clone()).collect(),
+            percent: percent_applied(&records, &missed),
+            percent_read: 100.0 * read_weight as f64 / weight(&records) as f64,
+            names: matched.map(|(record, _)| record.name.clone()).collect(),
             missed,
             records,
             output,
@@ -76,7 +56,7 @@ impl Applied {
     }
 
     /// The percentages that the same output gives if each count is wrong by 37%, and if each name is another's.
-    pub fn controls(self) -> [f64; 2] {
+    pub fn controls(&self) -> [f64; 2] {
         let (mut miscounted, mut misnamed) = (self.records.clone(), self.records.clone());
         miscounted
             .iter_mut()
@@ -88,8 +68,9 @@ impl Applied {
             let index = names.binary_search(&record.name).unwrap();
             record.name.clone_from(&names[(index + names.len() / 2) % names.len()]);
         }
-        let miscounted = self.of(miscounted);
-        [miscounted.percent, miscounted.of(misnamed).percent]
+        [miscounted, misnamed].map(|records| {
+            percent_applied(&records, &missed(&records, &read_lines(&records, &self.sightings)))
+        })
     }
 
     /// Fails unless at least `percent` of the weight was applied.
@@ -97,6 +78,33 @@ impl Applied {
     pub fn assert_at_least(&self, percent: f64) {
         assert!(self.percent >= percent, "only {:.1}% was applied; missed: {:?}", self.percent, self.missed);
     }
+}
+
+/// The sum of all counts.
+pub fn weight(records: &[Record]) -> u64 {
+    records.iter().flat_map(|record| &record.counts).sum()
+}
+
+fn percent_applied(records: &[Record], missed: &[(String, u64)]) -> f64 {
+    100.0 - 100.0 * missed.iter().map(|(_, sum)| sum).sum::<u64>() as f64 / weight(records) as f64
+}
+
+fn missed(records: &[Record], read: &[BTreeSet<Location>]) -> Vec<(String, u64)> {
+    let all = || records.iter().zip(read);
+    let blocks: BTreeSet<_> = all()
+        .flat_map(|(record, read)| read_counts(record, read).map(|count| (record.outermost(), count)))
+        .collect();
+    let mut missed = BTreeMap::<String, u64>::new();
+    for (record, _) in all().filter(|(record, read)| !is_mostly_read(record, read)) {
+        for &count in &record.counts {
+            if count > 0 && !blocks.contains(&(record.outermost(), count)) {
+                *missed.entry(record.name.clone()).or_default() += count;
+            }
+        }
+    }
+    let mut missed = Vec::from_iter(missed);
+    missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
+    missed
 }
 
 /// The lines of each record that the compiler read.
@@ -140,5 +148,9 @@ fn read_lines(records: &[Record], sightings: &Sightings) -> Vec<BTreeSet<Locatio
 
 fn is_mostly_read(record: &Record, read: &BTreeSet<Location>) -> bool {
     let largest = record.counts.iter().copied().max().unwrap_or(0);
-    record.lines().any(|(at, count)| count > largest / 2 && read.contains(&at))
+    read_counts(record, read).any(|count| count > largest / 2)
+}
+
+fn read_counts(record: &Record, read: &BTreeSet<Location>) -> impl Iterator<Item = u64> {
+    record.lines().filter(|(at, _)| read.contains(at)).map(|(_, count)| count)
 }

@@ -14,13 +14,16 @@ use afdo_live::binary::symbols::Symbols;
 
 use super::compilers::text_records;
 
+/// The base name of a file and a line in it, or no name and a pseudo probe.
+type Place = (Arc<str>, u16);
+
 /// The counts that a compiler was seen to use.
 #[derive(Debug, Default)]
 pub struct Sightings {
-    /// By the compiled function, which LLVM's remarks leave unnamed, and by the line or pseudo probe.
-    counts: HashMap<Option<String>, HashMap<u16, BTreeSet<u64>>>,
+    /// By the compiled function, which LLVM's remarks leave unnamed, and by place.
+    counts: HashMap<Option<String>, HashMap<Place, BTreeSet<u64>>>,
     /// The first line of each function of a name.
-    declared: HashMap<String, BTreeSet<u16>>,
+    declared: HashMap<String, BTreeSet<Place>>,
     by_probe: bool,
     /// Whether the counts are those of whole blocks, which take the largest of the lines that run together.
     pub of_blocks: bool,
@@ -31,11 +34,11 @@ impl Sightings {
     pub fn in_llvm_remarks(remarks: &str, profile: &Path) -> Self {
         let mut sightings = Self { by_probe: remarks.contains("ProbeId="), ..Self::of(profile) };
         for (before, after) in remarks.lines().filter_map(|line| line.split_once(" Applied ")) {
-            let place = match after.split_once("ProbeId=") {
-                Some((_, probe)) => leading_number(probe),
-                None => before.split(':').find_map(|field| field.parse().ok()),
+            let at = match after.split_once("ProbeId=") {
+                Some((_, probe)) => place("", leading_number(probe).unwrap()),
+                None => first_place(before),
             };
-            sightings.add(None, place.unwrap_or(0) as u16, leading_number(after).unwrap());
+            sightings.add(None, at, leading_number(after).unwrap());
         }
         sightings
     }
@@ -58,7 +61,7 @@ impl Sightings {
                 let name = if sightings.declared.contains_key(&symbol) { symbol } else { bare };
                 for (location, count) in record.lines().filter(|(_, count)| looked_up.contains(count)) {
                     for line in sightings.places(&name, location.0) {
-                        compiled.iter().for_each(|one| sightings.add(Some(one.clone()), line, count));
+                        compiled.iter().for_each(|one| sightings.add(Some(one.clone()), line.clone(), count));
                     }
                 }
             }
@@ -80,13 +83,10 @@ impl Sightings {
                 (compiled, count) = (symbols.get(previous), None);
             } else if line.starts_with("  <bb ") {
                 count = line.split_once("[count: ").and_then(|(_, rest)| leading_number(rest));
-            } else if let (Some(place), Some(count)) = (line.strip_prefix("  ["), count)
-// Notes of a variable's value wander far from their line.
-&& !line.contains(" => ")
-            {
-                let number = place.split(':').nth(1).and_then(leading_number).unwrap_or(0);
-                for symbol in compiled.into_iter().flatten() {
-                    sightings.add(Some(symbol.clone()), number as u16, count);
+            } else if let (Some(statement), Some(count)) = (line.strip_prefix("  ["), count) {
+                // Notes of a variable's value wander far from their line.
+                for symbol in compiled.into_iter().flatten().filter(|_| !statement.contains(" => ")) {
+                    sightings.add(Some(symbol.clone()), first_place(statement), count);
                 }
             }
         }
@@ -101,12 +101,20 @@ impl Sightings {
         seen.any(|counts| counts.range(count - slack..=count + slack).next().is_some())
     }
 
-    fn places(&self, function: &str, offset: u16) -> Vec<u16> {
+    fn places(&self, function: &str, offset: u16) -> Vec<Place> {
         let firsts = self.declared.get(function).into_iter().flatten();
-        firsts.map(|first| if self.by_probe { offset } else { first.wrapping_add(offset) }).collect()
+        firsts
+            .map(|(file, first)| {
+                if self.by_probe {
+                    place("", offset.into())
+                } else {
+                    (file.clone(), first.wrapping_add(offset))
+                }
+            })
+            .collect()
     }
 
-    fn add(&mut self, compiled: Option<String>, place: u16, count: u64) {
+    fn add(&mut self, compiled: Option<String>, place: Place, count: u64) {
         self.counts.entry(compiled).or_default().entry(place).or_default().insert(count);
     }
 
@@ -128,8 +136,9 @@ impl Sightings {
             for (name, declaration) in own.chain(inlined.filter_map(|one| Some((one.best_name()?, one)))) {
                 let plain = declaration.linkage_name.is_none().then(|| bare(&stem(name)));
                 let qualified = declaration.qualified_name.as_deref().map(stem);
+                let first = place(declaration.file.as_deref().unwrap_or(""), declaration.first_line().into());
                 for name in plain.into_iter().chain(qualified).chain([stem(name)]) {
-                    declared.entry(name).or_default().insert(declaration.first_line() as u16);
+                    declared.entry(name).or_default().insert(first.clone());
                 }
             }
         }
@@ -166,6 +175,16 @@ fn bare(name: &str) -> String {
         was_outside && depth == 0
     });
     String::from_iter(outside).rsplit("::").next().unwrap().trim().into()
+}
+
+fn place(path: &str, line: u64) -> Place {
+    (path.rsplit(['/', ' ']).next().unwrap().into(), line as u16)
+}
+
+/// The first `file:line:` in `text`.
+fn first_place(text: &str) -> Place {
+    let mut fields = text.split(':').zip(text.split(':').skip(1));
+    fields.find_map(|(file, line)| Some(place(file, line.parse().ok()?))).unwrap_or_default()
 }
 
 fn leading_number(text: &str) -> Option<u64> {
