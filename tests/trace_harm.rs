@@ -21,6 +21,7 @@ use support::{CLANG, Running, program, project, wait_for};
 const ALL_WAS_WELL: Option<i32> = Some(42);
 /// As many pauses as can be had, and a summary that keeps up with them.
 const OPTIONS: &str = "--trace --trace-budget 50 --interval 100ms --counts-only -F 997";
+const TAKES_ANY_SIGNAL: &str = "blocks_briefly_and_takes_any_signal";
 
 fn watchful() -> PathBuf {
     program("watchful", "gcc", &["-g", "-pthread"])
@@ -242,12 +243,30 @@ fn a_thread_that_would_see_the_signal_is_never_paused() {
 
 #[test]
 fn a_thread_that_blocks_signals_for_moments_is_traced_and_receives_none() {
-    let mode = "blocks_briefly_and_takes_any_signal";
-    for (compiler, flags) in [("gcc", &[][..]), ("gcc", &["-static"]), ("musl-gcc", &[])] {
-        survives_traces(target_that_sees_blocked_signals(mode, compiler, flags), 150);
+    let exporting = ["-static-pie", "-Wl,--export-dynamic-symbol=main"];
+    for (compiler, flags) in [("gcc", &[][..]), ("gcc", &exporting), ("musl-gcc", &[])] {
+        survives_traces(target_that_sees_blocked_signals(TAKES_ANY_SIGNAL, compiler, flags), 150);
     }
-    let stripped = target_that_sees_blocked_signals(mode, "gcc", &["-static", "-s"]);
-    assert_eq!(is_left_to_samples(stripped, Refusal::WaitsForSignals).pauses, 0);
+}
+
+#[test]
+fn a_library_that_is_loaded_late_receives_no_signal() {
+    let library = program("watchful", "gcc", &["-g", "-DSEES_BLOCKED", "-shared", "-fPIC"]);
+    let mut target =
+        start_until_ready(Command::new(watchful()).arg("loads_a_mode").arg(library).arg(TAKES_ANY_SIGNAL));
+    let recorder = Tracing::attach(&target);
+    let before = recorder.until(&mut target, |statistics| statistics.traces >= 1000).traces;
+    target.signal(Signal::SIGUSR1);
+    recorder.until(&mut target, |statistics| statistics.traces >= before + 300);
+    finish(target);
+}
+
+#[test]
+fn a_thread_whose_mask_cannot_be_followed_is_never_paused() {
+    for (mode, flags) in [(TAKES_ANY_SIGNAL, &["-static", "-s"][..]), ("sets_its_mask_all_the_time", &[])] {
+        let target = target_that_sees_blocked_signals(mode, "gcc", flags);
+        assert_eq!(is_left_to_samples(target, Refusal::WaitsForSignals).pauses, 0);
+    }
 }
 
 #[test]

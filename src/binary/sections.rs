@@ -81,6 +81,12 @@ impl Sections {
         Ok(Some(Section { address: LinkAddress(header.address), bytes }))
     }
 
+    /// The bytes of a section that the loader reads as they are, unless there are more than `limit`.
+    pub fn read_plain(&self, elf: &Elf, name: &str, limit: u64) -> Option<Vec<u8>> {
+        let header = self.named(name).next().filter(|header| header.size <= limit)?;
+        elf.bytes(header.offset, header.size).ok()
+    }
+
     /// The name and the addresses of each section of code.
     pub fn code(&self) -> impl Iterator<Item = (&[u8], Range<LinkAddress>)> {
         self.headers.iter().filter(|header| header.is_code()).map(|header| {

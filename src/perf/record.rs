@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use perf_event_open_sys::bindings as sys;
 
@@ -46,6 +46,14 @@ pub struct FileDescription {
     pub generation: u64,
     /// The build id, cut or padded as [`BuildId::matches`] expects.
     pub build_id: Option<BuildId>,
+}
+
+impl FileDescription {
+    /// The path without the mark that the kernel gives to that of a deleted file.
+    pub fn former_path(&self) -> &Path {
+        let name = self.path.as_os_str().as_bytes();
+        Path::new(OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)))
+    }
 }
 
 /// A new mapping, which replaces whatever lay in its range.

@@ -4,7 +4,6 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::SystemTime;
@@ -70,8 +69,7 @@ impl MappedFile {
 
     /// The path, without the kernel's remark that it has been deleted.
     pub fn path(&self) -> &Path {
-        let name = self.description.path.as_os_str().as_bytes();
-        Path::new(std::ffi::OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)))
+        self.description.former_path()
     }
 
     /// Whether the path led elsewhere, or nowhere, when it was recorded.

@@ -55,8 +55,8 @@ pub enum Refusal {
     #[error("it handles or blocks both SIGURG and SIGWINCH, so it would see the signal that pauses it")]
     NoQuietSignal,
     #[error(
-        "it may wait for any signal, and could get the one that pauses it; that is only ruled out with musl or \
-         glibc 2.32, symbols for a static build, and hardware breakpoints"
+        "it may wait for any signal, and sets its signal mask too often or where that cannot be watched; \
+         use musl or glibc 2.32 or later, keep a static build's symbols, and restart it after glibc is upgraded"
     )]
     WaitsForSignals,
     #[error("it is sent signals that it ignores, which ptrace would let interrupt its system calls")]

@@ -1,6 +1,7 @@
 /* watchful MODE: keeps busy until SIGTERM while it watches for any sign of being traced.
  * It prints "ready" once it is set up. It exits with 42 if all was well, and else says what it saw. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
@@ -200,6 +201,10 @@ static void blocks_briefly_and_takes_any_signal(void) {
     }
 }
 
+static void sets_its_mask_all_the_time(void) {
+    for (ready(); !done; compute(20)) sigprocmask(SIG_UNBLOCK, &(sigset_t){0}, NULL);
+}
+
 static void *work_with_all_blocked(void *unused) {
     sigset_t pending;
     for (block_all(); !done; compute(1000)) {
@@ -279,6 +284,15 @@ static void crowd(void) {
     while (!done) usleep(10000);
 }
 
+/* Runs another mode from the shared library that the second argument names, once it is sent SIGUSR1. */
+static void loads_a_mode(void) {
+    signal(SIGUSR1, finish);
+    ready();
+    spin(NULL);
+    int (*run)(int, char **) = dlsym(dlopen(arguments[2], RTLD_NOW), "main");
+    exit(run(2, (char *[]){"watchful", arguments[3], NULL}));
+}
+
 static void spins(void) {
     ready();
     spin(NULL);
@@ -290,9 +304,10 @@ int main(int argc, char **argv) {
         MODE(waits), MODE(ignores_a_flood), MODE(ignores_a_flood_beside_a_sleeper), MODE(counts_signals),
         MODE(handles_the_quiet_signals), MODE(churns),
         MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins), MODE(blocks_briefly_and_waits_unblocked),
-        MODE(has_children_beside_a_socket_with_a_timeout),
+        MODE(has_children_beside_a_socket_with_a_timeout), MODE(loads_a_mode),
 #ifdef SEES_BLOCKED
         MODE(waits_for_any_signal), MODE(blocks_briefly_and_takes_any_signal), MODE(worker_blocks_all),
+        MODE(sets_its_mask_all_the_time),
 #endif
     };
     arguments = argv;

@@ -30,7 +30,7 @@ use crate::address::Tid;
 use crate::trace::{ATTACHED_BUDGET, Refusal};
 
 pub(super) const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// Windows overlap only while their threads sleep or wait for a CPU. Each holds two descriptors.
+/// Windows overlap only while their threads sleep or wait for a CPU. Each holds up to three descriptors.
 const MAX_WINDOWS: usize = 16;
 /// The tracer serves at most this many threads at the full rate, which bounds its own CPU time.
 const FULL_RATE_THREADS: u32 = 8;
@@ -38,6 +38,8 @@ const FULL_RATE_THREADS: u32 = 8;
 const LISTENING_PERIOD: Duration = Duration::from_millis(15);
 /// The period of a timer with a breakpoint, which leaves time to check the thread's mask.
 const CHECKING_PERIOD: Duration = Duration::from_micros(400);
+/// After this many breakpoint hits in a row, a thread is taken to set its mask all the time.
+const MAX_CUT_OFFS: u32 = 16;
 /// A window outlasts a short sleep, or the start of each burst of work would never be traced.
 const WINDOW_LIFE: Duration = Duration::from_millis(50);
 /// What a thread loses, beyond the pause, to one timer interrupt and to being set going again.
@@ -49,8 +51,8 @@ const AFTERMATH: Duration = Duration::from_micros(130);
 /// More than our own work for one pause. The rest was done while no thread was busy.
 const GREATEST_WORK: Duration = Duration::from_millis(1);
 
-/// Where fewer pauses than this give a trace, as in a thread that lives in the kernel, the first percent
-/// of the budget shrinks in proportion. Finding such a thread awake takes many looks, which cost it too.
+/// Where fewer pauses than this give a trace, as in a thread that lives in the kernel, up to
+/// [`ATTACHED_BUDGET`] of the budget shrinks in proportion. Finding such a thread awake costs it too.
 const FAIR_YIELD: f64 = 0.5;
 const LEAST_SHARE_OF_BUDGET: f64 = 0.25;
 
@@ -129,7 +131,7 @@ impl Pauser {
             }
         }
         for (window, _) in std::mem::take(&mut self.windows) {
-            self.schedule(window.task.tid, self.interval());
+            self.try_again(window.task.tid, &window.timer);
         }
         end
     }
@@ -234,7 +236,7 @@ impl Pauser {
 
     fn open(&mut self, tid: Tid, signal: libc::c_int, clock: Clock) {
         let Some(thread) = self.threads.peek(&tid) else { return };
-        let breakpoint = match thread.process.exposure {
+        let breakpoint = match thread.process.linkage().exposure(&thread.status) {
             Exposure::After(address) if signal != GLIBC_SIGNAL => Some(address),
             _ => None,
         };
@@ -242,13 +244,28 @@ impl Pauser {
         let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { usual };
         self.scribe.prepare(thread.process.space);
         let timer = Timer::start(thread.task, signal, period, breakpoint);
-        if timer.as_ref().is_ok_and(|timer| breakpoint.is_some() && !thread.surely_admits(timer)) {
-            return self.schedule(tid, self.interval());
+        if let Ok(timer) = &timer
+            && breakpoint.is_some()
+            && !thread.surely_admits(timer)
+        {
+            return self.try_again(tid, timer);
         }
         match timer.and_then(|timer| Window::open(thread.task, clock, timer)) {
             Ok(window) => self.windows.push((window, Instant::now() + WINDOW_LIFE)),
             Err(Some(refusal)) => self.refuse(tid, refusal),
             Err(None) => drop(self.threads.pop(&tid)),
+        }
+    }
+
+    /// Follows up a timer that has led to no pause.
+    fn try_again(&mut self, tid: Tid, timer: &Timer) {
+        let Some(thread) = self.threads.peek_mut(&tid) else { return };
+        let was_cut_off = timer.has_been_cut_off();
+        thread.cut_offs = thread.cut_offs.saturating_add(was_cut_off.into());
+        if was_cut_off && thread.cut_offs >= MAX_CUT_OFFS {
+            self.refuse(tid, Refusal::WaitsForSignals);
+        } else {
+            self.schedule(tid, self.interval());
         }
     }
 

@@ -36,6 +36,8 @@ pub(super) struct Status {
     pub caught: Signals,
     /// How many more real-time signals its user may have queued.
     pub queue_room: u64,
+    /// The code that its process has mapped beyond the executable, in KiB.
+    pub library_code: u64,
     /// How often it has gone to sleep.
     pub sleeps: u64,
 }
@@ -99,6 +101,7 @@ impl Task {
                 "TracerPid" => status.traced = value != "0",
                 "Uid" => status.users = [number('\t', 0)? as u32, number('\t', 2)? as u32],
                 "SigQ" => status.queue_room = number('/', 1)?.saturating_sub(number('/', 0)?),
+                "VmLib" => status.library_code = value.split_whitespace().next()?.parse().ok()?,
                 "SigBlk" => status.blocked = set()?,
                 "SigIgn" => status.ignored = set()?,
                 "SigCgt" => status.caught = set()?,

@@ -46,6 +46,8 @@ pub(super) struct Thread {
     pub hears_ignored_signals: bool,
     /// It blocks signals for moments too short for a look to see.
     pub blocks_briefly: bool,
+    /// The timers in a row that its breakpoint has stopped.
+    pub cut_offs: u32,
     /// The pauses that it has had.
     pub pauses: u64,
     /// The pauses of its current burst that are still to come.
@@ -74,6 +76,7 @@ impl Thread {
             refusal: None,
             hears_ignored_signals: false,
             blocks_briefly: false,
+            cut_offs: 0,
             pauses: 0,
             owed: 0,
             status: Status::default(),
@@ -203,17 +206,18 @@ impl Thread {
         if self.would_divert_ignored_signals() {
             return Err(Refusal::IgnoredSignals);
         }
+        let linkage = self.process.linkage();
         let has = |set: Signals, signal| set & signals(&[signal]) != 0;
         let quiet = [libc::SIGURG, libc::SIGWINCH]
             .into_iter()
             .find(|&one| has(status.dropped() & !self.blocked, one));
         let quiet = match quiet {
             None => Err(Refusal::NoQuietSignal),
-            Some(_) if self.process.exposure == Exposure::Anywhere => Err(Refusal::WaitsForSignals),
+            Some(_) if linkage.exposure(status) == Exposure::Anywhere => Err(Refusal::WaitsForSignals),
             Some(signal) => Ok(signal),
         };
         // Worker threads often block all that they can. If the queue were full, the kernel would send SIGIO.
-        let glibc_will_do = self.process.uses_glibc
+        let glibc_will_do = linkage.uses_glibc
             && has(status.caught & !self.blocked, GLIBC_SIGNAL)
             && has(status.blocked, libc::SIGIO)
             && status.queue_room > 1000;
@@ -244,6 +248,7 @@ impl Thread {
     /// Charges it for a pause at CPU time `run`.
     pub fn charge(&mut self, run: Duration, interval: Duration) {
         self.pauses += 1;
+        self.cut_offs = 0;
         self.owed = self.owed.saturating_sub(1);
         // Credit is not saved up beyond one burst.
         self.earned_at = (self.earned_at + interval).max(run.saturating_sub(interval * self.owed));

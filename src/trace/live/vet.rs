@@ -4,14 +4,14 @@ use std::hash::BuildHasher;
 use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
 use super::ledger::Ledger;
-use super::linkage::{Exposure, Linkage, Reader, is_named};
+use super::linkage::{Linkage, Reader, is_named};
 use super::task::Task;
 use super::undo;
 use crate::address::Pid;
@@ -30,12 +30,18 @@ pub(super) struct Process {
     pub executable: (u64, u64),
     /// Equal for processes that have the same executable at the same address, as forked workers do.
     pub space: u64,
-    pub uses_glibc: bool,
-    pub exposure: Exposure,
+    linkage: Mutex<Linkage>,
     /// Whether a thread has been seen in a system call that a stray signal would end with `EINTR`.
     pub has_sleepers: AtomicBool,
-    /// Set when a later review says otherwise.
+    /// Set when a later review says no.
     pub withdrawn: AtomicBool,
+}
+
+impl Process {
+    /// As of the last review.
+    pub fn linkage(&self) -> Linkage {
+        *self.linkage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 struct Ruling {
@@ -74,12 +80,8 @@ impl Vetter {
                 if let Err(refusal) = result
                     && (before.is_none() || known.is_some())
                 {
+                    known.inspect(|process| process.withdrawn.store(true, Relaxed));
                     self.ledger.refuse(refusal);
-                }
-                if let Some(known) =
-                    known.filter(|known| !result.as_ref().is_ok_and(|now| Arc::ptr_eq(now, known)))
-                {
-                    known.withdrawn.store(true, Relaxed);
                 }
                 let lasts = before.map_or(FIRST_REVIEW, |ruling| LAST_REVIEW.min(ruling.lasts * 2));
                 Ruling { executable, result, given: Instant::now(), lasts }
@@ -103,17 +105,17 @@ impl Vetter {
         {
             return Some(Err(Refusal::Privileged));
         }
-        let maps = host::maps(task.tid);
-        let Linkage { has_sanitizer, uses_glibc, exposure } = self.reader.linkage(task, &maps)?;
-        if has_sanitizer || maps.iter().any(belongs_to_a_sanitizer) {
+        let (status, maps) = (task.status()?, host::maps(task.tid));
+        let linkage = self.reader.linkage(task, &status, &maps)?;
+        if linkage.has_sanitizer || maps.iter().any(belongs_to_a_sanitizer) {
             return Some(Err(Refusal::Sanitizer));
         }
         let space = foldhash::quality::FixedState::default().hash_one((executable, maps.first()?.start));
-        let same = known.filter(|it| (it.space, it.uses_glibc, it.exposure) == (space, uses_glibc, exposure));
-        let process = same.cloned().unwrap_or_else(|| {
+        let process = known.filter(|process| process.space == space).cloned().unwrap_or_else(|| {
             let [has_sleepers, withdrawn] = Default::default();
-            Arc::new(Process { executable, space, uses_glibc, exposure, has_sleepers, withdrawn })
+            Arc::new(Process { executable, space, linkage: Mutex::new(linkage), has_sleepers, withdrawn })
         });
+        *process.linkage.lock().unwrap_or_else(PoisonError::into_inner) = linkage;
         if !process.has_sleepers.load(Relaxed) {
             process.has_sleepers.store(has_sleepers(task), Relaxed);
         }
