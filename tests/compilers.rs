@@ -56,7 +56,7 @@ round_trips! {
     gcc_applies_counts_to_a_static_program: Build::gcc("clones", &["-static"]);
     gold_folds_code_and_the_counts_are_applied: Build::gcc("clones", &["-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all"]);
     musl_programs_get_their_counts: Build::new("clones", "musl-gcc", &["-g", "-static"]);
-    rustc_applies_counts: Build::rustc("traits", &[]);
+    rustc_applies_counts_in_one_unit: Build::rustc("traits", &["-Ccodegen-units=1"]);
     rustc_applies_counts_after_lto: Build::rustc("traits", &["-Clto=fat"]);
 }
 

@@ -10,10 +10,13 @@ use super::applied::Applied;
 use super::run;
 use super::sightings::Sightings;
 
-/// Makes rustc show the counts that it applies. `-Cremark` is silent while rustc links its codegen units, and
-/// the remarks of several threads would be mixed up.
-pub const RUSTC_REMARKS: [&str; 2] =
-    ["-Cllvm-args=-pass-remarks-analysis=sample-profile-impl", "-Zno-parallel-backend"];
+/// Makes rustc show the counts that it applies. The first flag covers each codegen unit, and the second the
+/// stage that links them, where the remarks of several threads would be mixed up.
+pub const RUSTC_REMARKS: [&str; 3] = [
+    "-Cremark=sample-profile-impl",
+    "-Cllvm-args=-pass-remarks-analysis=sample-profile-impl",
+    "-Zno-parallel-backend",
+];
 
 /// The offset of a line from the start of its function, and a discriminator.
 pub type Location = (u16, u32);
