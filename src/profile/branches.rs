@@ -73,7 +73,15 @@ pub fn flow(
     }
     let ranges = sums(ranges).map(|((first, last), weight)| Range { first, last, count: count(weight) });
     let transfers = sums(transfers).map(|((to, from), weight)| Transfer { from, to, count: count(weight) });
-    (Flow { ranges: ranges.collect(), transfers: transfers.collect(), exact_zeros: true }, dropped)
+    (
+        Flow {
+            ranges: ranges.collect(),
+            transfers: transfers.collect(),
+            exact_zeros: true,
+            is_of_events: false,
+        },
+        dropped,
+    )
 }
 
 fn sums<K: Ord + Copy>(mut weights: Vec<(K, f64)>) -> impl Iterator<Item = (K, f64)> {

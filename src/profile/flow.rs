@@ -39,6 +39,8 @@ pub struct Flow {
     /// missed. If not, profiles leave such code out and the compiler infers its count; only a range with
     /// a count of zero then gives an explicit zero.
     pub exact_zeros: bool,
+    /// Whether the counts are of an event such as cache misses, so that one instruction's say nothing of the next.
+    pub is_of_events: bool,
 }
 
 impl Flow {

@@ -12,17 +12,21 @@ use foldhash::HashMap;
 
 use super::dialect::{Dialect, Site};
 use super::fallback;
-use super::flow::Transfer;
+use super::flow::{Flow, Transfer};
 use super::model::{self, Body, Context, Line, Location, Name, Profile};
 use super::names::Names;
 use super::sampled::Sampled;
 use super::spread::Spread;
+use super::statements;
 use crate::address::LinkAddress;
 use crate::binary::decode::Kind;
 use crate::binary::dwarf::{Function, Producer, Row, Scope};
 
 /// Deeper inlining is folded into its caller, so that a damaged file cannot overflow a writer's stack.
 const DEEPEST: usize = 256;
+
+/// What one execution counts for in a profile for GCC 16.
+const GCC_16_SCALE: u64 = 1000;
 
 /// The line-based profile of `sampled`.
 pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
@@ -43,6 +47,7 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
     for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
         let mut builder = Builder::new(sampled, function, dialect, names);
         builder.count_rows();
+        builder.count_statements();
         builder.add_calls(calls);
         let body = builder.finish(&mut profile);
         let entered = sampled.coverage.count(function.entry);
@@ -66,7 +71,32 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
         // GCC 12 scales a function by its head count, and zero would erase a loop that was entered unseen.
         profile.functions.values_mut().for_each(|function| function.head = function.head.max(1));
     }
+    if matches!(dialect, Dialect::Gcc(16..)) {
+        lift_zeros(&mut profile);
+    }
     profile
+}
+
+/// GCC 16 takes a zero for "unknown", and guesses. It believes a one, which the other counts are made to dwarf.
+fn lift_zeros(profile: &mut Profile) {
+    fn lift(body: &mut Body, scale: &impl Fn(&mut u64)) {
+        for line in body.lines.values_mut() {
+            line.targets.values_mut().chain([&mut line.count]).for_each(scale);
+        }
+        body.inlined.values_mut().for_each(|callee| lift(callee, scale));
+    }
+    let mut largest = 1;
+    for function in profile.functions.values() {
+        function
+            .body
+            .walk(&mut |body| largest = body.lines.values().fold(largest, |most, line| line.count.max(most)));
+    }
+    let factor = (Flow::LARGEST_COUNT / largest).clamp(1, GCC_16_SCALE);
+    let scale = |count: &mut u64| *count = count.saturating_mul(factor).max(1);
+    for function in profile.functions.values_mut() {
+        scale(&mut function.head);
+        lift(&mut function.body, &scale);
+    }
 }
 
 fn add_record(profile: &mut Profile, name: &Name, head: u64, body: Body) {
@@ -176,6 +206,27 @@ impl<'a> Builder<'a> {
                 let count = node.counts.entry((site.location, site.copy)).or_default();
                 *count = heat.count.saturating_mul(site.factor.into()).max(*count);
             }
+        }
+    }
+
+    /// Replaces the counts of rows by those of statements, which suit GCC better.
+    fn count_statements(&mut self) {
+        let Self { sampled, function, dialect, ref node_of, ref mut nodes, .. } = *self;
+        let Dialect::Gcc(release) = dialect else { return };
+        // The parts of a line are told apart even for a release that takes one count for all of them.
+        let finest = Dialect::Gcc(release.max(13));
+        let site = |scope: u32, position| {
+            (node_of[scope as usize], finest.site(&function.scopes[scope as usize].declaration, position))
+        };
+        let Some(counts) = statements::counts(sampled, function, site) else { return };
+        nodes.iter_mut().for_each(|node| node.counts.clear());
+        for ((node, mut location), count) in counts {
+            if dialect != finest {
+                location.discriminator = 0;
+                nodes[node].spreads.entry(location).and_modify(|spread| spread.add_statement(count));
+            }
+            let largest = nodes[node].counts.entry((location, 0)).or_default();
+            *largest = count.max(*largest);
         }
     }
 

@@ -16,4 +16,5 @@ pub mod names;
 pub mod probes;
 pub mod sampled;
 mod spread;
+mod statements;
 pub mod summary;

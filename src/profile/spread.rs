@@ -14,6 +14,10 @@ use crate::binary::dwarf::Row;
 pub struct Spread {
     /// The smallest count among them.
     least: u64,
+    /// The largest.
+    most: u64,
+    /// The smallest count among its statements, each with its copies added up.
+    least_statement: u64,
     /// Whether one of them ends a loop that ran.
     repeats: bool,
 }
@@ -27,19 +31,28 @@ impl Spread {
             one.kind == Kind::ConditionalJump && one.target.is_some_and(|to| to <= one.address)
         };
         let repeats = rest.unwrap_or_default().iter().take_while(|one| one.address < row.end).any(goes_back);
-        Self { least: count, repeats }
+        Self { least: count, most: count, least_statement: u64::MAX, repeats }
     }
 
     /// Takes in another row.
     pub fn widen(&mut self, other: Self) {
-        *self = Self { least: self.least.min(other.least), repeats: self.repeats || other.repeats };
+        self.least = self.least.min(other.least);
+        self.most = self.most.max(other.most);
+        self.repeats |= other.repeats;
+    }
+
+    /// Takes in the count of one of the line's statements.
+    pub fn add_statement(&mut self, count: u64) {
+        self.least_statement = self.least_statement.min(count);
     }
 
     /// Removes the line at `location` if it misleads, and another line can speak for its loop.
     pub fn omit_if_blurred(&self, location: Location, body: &mut Body) {
         let count = body.lines.get(&location).map_or(0, |line| line.count);
         let mut others = body.lines.iter().filter(|(other, _)| **other != location);
-        if self.repeats && self.least < count / 2 && others.any(|(_, line)| line.count > count / 4 * 3) {
+        let is_rolled = self.repeats && self.least < count / 2;
+        let is_unrolled = count > 0 && self.most.max(self.least_statement) <= count / 2;
+        if (is_rolled || is_unrolled) && others.any(|(_, line)| line.count > count / 4 * 3) {
             body.lines.remove(&location);
         }
     }

@@ -84,8 +84,10 @@ fn size_in_memory(function: &Function) -> usize {
         (size_of_val(&**declaration) + names.map(|name| name.len()).sum::<usize>())
             / Arc::strong_count(declaration)
     });
-    let tables =
-        size_of_val(&*function.rows) + size_of_val(&*function.scopes) + size_of_val(&*function.files);
+    let tables = size_of_val(&*function.rows)
+        + size_of_val(&*function.statements)
+        + size_of_val(&*function.scopes)
+        + size_of_val(&*function.files);
     size_of_val(function) + 4 * size_of_val(&*function.ranges) + tables + declarations.sum::<usize>()
 }
 
@@ -102,6 +104,7 @@ mod tests {
             language: Language::Other,
             scopes: Vec::new(),
             rows: Vec::new(),
+            statements: Vec::new(),
             files: Vec::new(),
         })
     }

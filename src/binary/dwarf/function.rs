@@ -71,6 +71,18 @@ pub struct Row {
     pub position: Position,
 }
 
+/// Where GCC marked the start of a source statement. The mark stays put when the statement's instructions are
+/// moved, shared or removed, and each copy of the statement has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Statement {
+    /// The address of the next instruction.
+    pub address: LinkAddress,
+    /// The index of its scope.
+    pub scope: u32,
+    /// The place within that scope's source.
+    pub position: Position,
+}
+
 /// One level of an inline stack.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
@@ -97,6 +109,8 @@ pub struct Function {
     pub scopes: Vec<Scope>,
     /// In the order of addresses. Together they cover `ranges` exactly.
     pub rows: Vec<Row>,
+    /// In the order of addresses. Only GCC marks statements, and only with full debug information.
+    pub statements: Vec<Statement>,
     /// The paths that positions refer to. Index 0 is empty, and stands for an unknown file.
     pub files: Vec<Arc<str>>,
 }

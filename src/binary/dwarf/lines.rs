@@ -27,19 +27,27 @@ struct Claim {
     /// How far after the declaration the nearest of the lines is.
     distance: u64,
     lines: Vec<Line>,
+    marks: Vec<Line>,
 }
 
 /// The lines of the ranges of some functions, by the end of the range.
 pub struct Lines(BTreeMap<u64, Claim>);
 
 impl Lines {
-    pub fn read(unit: &Unit, outlines: &[Outline], code: &CodeSpan) -> anyhow::Result<Self> {
+    /// `marked` says whether the unit's compiler marks statements.
+    pub fn read(unit: &Unit, outlines: &[Outline], code: &CodeSpan, marked: bool) -> anyhow::Result<Self> {
         let claims = outlines.iter().flat_map(|outline| {
             let declaration_line = outline.scopes[0].declaration.line;
             outline.ranges.iter().map(move |range| {
                 (
                     range.end,
-                    Claim { start: range.start, declaration_line, distance: u64::MAX, lines: Vec::new() },
+                    Claim {
+                        start: range.start,
+                        declaration_line,
+                        distance: u64::MAX,
+                        lines: Vec::new(),
+                        marks: Vec::new(),
+                    },
                 )
             })
         });
@@ -51,14 +59,21 @@ impl Lines {
         let mut rows =
             program.program(gimli::DebugLineOffset(0), unit.encoding.address_size, None, None)?.rows();
         let mut sequence: Vec<Line> = Vec::new();
+        // A mark is a statement's row with an ordinary row after it at the same address. The first `sure` are.
+        let (mut marks, mut sure) = (Vec::<Line>::new(), 0);
         while let Some((_, row)) = rows.next_row()? {
             let address = row.address();
+            if row.end_sequence() || sequence.last().is_some_and(|last| last.address != address) {
+                marks.truncate(sure);
+            }
             if row.end_sequence() {
                 if sequence.first().is_some_and(|first| code.holds(&(first.address..address))) {
                     sequence.push(Line { address, position: NOWHERE });
-                    section.spend(64 * lines.offer(&sequence))?;
+                    section.spend(64 * lines.offer(&sequence, &marks))?;
                 }
                 sequence.clear();
+                marks.clear();
+                sure = 0;
                 continue;
             }
             // Of several rows at one address, the last describes the instruction.
@@ -67,6 +82,11 @@ impl Lines {
             let position =
                 Position { line, discriminator: row.discriminator() as u32, file: row.file_index() as u32 };
             sequence.push(Line { address, position });
+            if !row.is_stmt() {
+                sure = marks.len();
+            } else if marked {
+                marks.push(Line { address, position });
+            }
         }
         Ok(lines)
     }
@@ -76,9 +96,14 @@ impl Lines {
         self.0.get(&end).map_or(&[], |claim| &claim.lines)
     }
 
+    /// The marks of statements in the range that ends at `end`.
+    pub fn marks(&self, end: u64) -> &[Line] {
+        self.0.get(&end).map_or(&[], |claim| &claim.marks)
+    }
+
     /// Gives each range its part of `sequence`, and returns how many ranges that were. A linker that
     /// folds functions keeps the lines of them all; those nearest to our function's declaration are its own.
-    fn offer(&mut self, sequence: &[Line]) -> u64 {
+    fn offer(&mut self, sequence: &[Line], marks: &[Line]) -> u64 {
         let (start, end) = (sequence[0].address, sequence[sequence.len() - 1].address);
         let mut offered = 0;
         for (&claim_end, claim) in self.0.range_mut(start + 1..).take_while(|(_, claim)| claim.start < end) {
@@ -89,6 +114,8 @@ impl Lines {
             let distance = distances.min().map_or(u64::MAX, u64::from);
             if distance < claim.distance {
                 (claim.distance, claim.lines) = (distance, lines.to_vec());
+                let rest = &marks[marks.partition_point(|mark| mark.address < claim.start)..];
+                claim.marks = rest[..rest.partition_point(|mark| mark.address < claim_end)].to_vec();
             }
             offered += 1;
         }

@@ -7,11 +7,12 @@ use foldhash::HashMap;
 use gimli::AttributeValue;
 
 use super::declarations::Declarations;
-use super::function::{Function, Row, Scope};
+use super::function::{Function, Position, Row};
 use super::index::CodeSpan;
 use super::lines::{Lines, NOWHERE};
 use super::producer::{Language, Producer};
 use super::scopes::{self, Outline};
+use super::statements;
 use super::unit::Unit;
 use crate::address::LinkAddress;
 
@@ -23,20 +24,24 @@ pub fn functions(unit: &Unit, code: &CodeSpan, wanted: &mut BTreeSet<u64>) -> an
     if outlines.is_empty() {
         return Ok(Vec::new());
     }
-    let lines = Lines::read(unit.home(), &outlines, code)?;
     let producer = Producer::parse(&String::from_utf8_lossy(&producer));
+    let lines = Lines::read(unit.home(), &outlines, code, matches!(producer, Producer::Gcc(_)))?;
     let language = match unit.root.attr_value(gimli::DW_AT_language) {
         Some(AttributeValue::Language(code)) => code.into(),
         _ => Language::Other,
     };
     let finish = |mut outline: Outline| {
         let mut rows = rows(&mut outline, &lines);
-        let files = number_files(&mut outline.scopes, &mut rows, &mut declarations)?;
+        let mut statements = statements::place(&outline, &lines, &mut declarations)?;
+        let calls = outline.scopes.iter_mut().skip(1).map(|scope| &mut scope.call);
+        let positions = calls.chain(rows.iter_mut().map(|row| &mut row.position));
+        let positions = positions.chain(statements.iter_mut().map(|statement| &mut statement.position));
+        let files = number_files(positions, &mut declarations)?;
         let ranges =
             outline.ranges.iter().map(|range| LinkAddress(range.start)..LinkAddress(range.end)).collect();
         outline.scopes.shrink_to_fit();
         let (entry, scopes) = (LinkAddress(outline.entry), outline.scopes);
-        Ok(Function { ranges, entry, producer, language, scopes, rows, files })
+        Ok(Function { ranges, entry, producer, language, scopes, rows, statements, files })
     };
     outlines.into_iter().map(finish).collect()
 }
@@ -44,7 +49,7 @@ pub fn functions(unit: &Unit, code: &CodeSpan, wanted: &mut BTreeSet<u64>) -> an
 /// Cuts the function wherever its line or its innermost scope changes.
 fn rows(outline: &mut Outline, lines: &Lines) -> Vec<Row> {
     outline.inlined.sort_unstable_by_key(|(range, _)| range.start);
-    let mut inlined = outline.inlined.iter().peekable();
+    let mut inlined = outline.inlined.iter().filter(|(code, _)| !code.is_empty()).peekable();
     // Scopes that have begun, with their ends. In preorder the innermost has the greatest index.
     let mut begun = BinaryHeap::new();
     let mut rows: Vec<Row> = Vec::new();
@@ -79,15 +84,13 @@ fn rows(outline: &mut Outline, lines: &Lines) -> Vec<Row> {
 }
 
 /// Replaces the unit's numbers of files by indices into a list of the function's own, which it returns.
-fn number_files(
-    scopes: &mut [Scope],
-    rows: &mut [Row],
+fn number_files<'a>(
+    positions: impl Iterator<Item = &'a mut Position>,
     declarations: &mut Declarations,
 ) -> anyhow::Result<Vec<Arc<str>>> {
     let mut files = vec![Arc::default()];
     let mut indices: HashMap<u32, u32> = HashMap::default();
-    let calls = scopes.iter_mut().skip(1).map(|scope| &mut scope.call);
-    for position in calls.chain(rows.iter_mut().map(|row| &mut row.position)) {
+    for position in positions {
         position.file = match indices.get(&position.file) {
             Some(&index) => index,
             None => {

@@ -265,7 +265,7 @@ impl<'a> Unit<'a> {
                 Some(size) => start.checked_add(size),
                 None => self.address(high)?,
             };
-            ranges.extend(end.filter(|&end| end > start).map(|end| start..end));
+            ranges.extend(end.filter(|&end| end >= start).map(|end| start..end));
         }
         Ok(())
     }
@@ -298,12 +298,28 @@ impl<'a> Unit<'a> {
         let (addresses, base) = self.addresses()?;
         let mut list = lists.ranges(offset, self.encoding, low.flatten().unwrap_or(0), &addresses, base)?;
         // Raw entries, so that those which stand for no code are paid for too.
-        while let Some(entry) = list.next_raw()? {
+        while let Some(mut entry) = list.next_raw()? {
             section.spend(64)?;
-            ranges.extend(list.convert_raw(entry)?.map(|range| range.begin..range.end));
+            let added = u64::from(lengthen_if_empty(&mut entry));
+            ranges.extend(list.convert_raw(entry)?.map(|range| range.begin..range.end - added));
         }
         Ok(())
     }
+}
+
+/// gimli drops an empty range, but GCC shows by one where an inlined statement has no code of its own.
+fn lengthen_if_empty(entry: &mut gimli::RawRngListEntry<usize>) -> bool {
+    use gimli::RawRngListEntry::*;
+    match entry {
+        AddressOrOffsetPair { begin, end } | OffsetPair { begin, end } | StartEnd { begin, end }
+            if begin == end =>
+        {
+            *end = end.wrapping_add(1);
+        }
+        StartLength { length: length @ 0, .. } | StartxLength { length: length @ 0, .. } => *length = 1,
+        _ => return false,
+    }
+    true
 }
 
 /// The value of the attribute called `name`.

@@ -79,7 +79,7 @@ pub fn infer(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
 
 /// The samples themselves, for an event such as cache misses, which does not flow from block to block.
 pub fn as_sampled(counts: &Counts, elf: &Elf, symbols: &Symbols) -> Flow {
-    let mut flow = Flow::default();
+    let mut flow = Flow { is_of_events: true, ..Flow::default() };
     add_each(&sorted_hits(counts, elf), symbols, &mut flow, |samples| samples.round().max(1.0) as u64);
     flow
 }
