@@ -35,32 +35,26 @@ fn main() {
         let recorded = build.record();
         let applied = build.apply(&recorded);
         if *title == "GCC" {
-            print_row("GCC, itself built with a profile", build.apply(&build.record_again(&applied)));
+            print_row("GCC, itself built with a profile", &build.apply(&build.record_again(&applied)));
         }
-        let mut within_reach = applied.records.clone();
-        let limit = if build.compiler == "rustc" {
+        print_row(title, &applied);
+        if build.compiler == "rustc" {
             let prebuilt = prebuilt_functions();
-            within_reach.retain(|record| !prebuilt.contains(record.outermost()));
-            Some("the prebuilt library")
+            let percent = applied.percent_without(|record| prebuilt.contains(record.outermost()));
+            println!("| The same without the prebuilt library | {percent:.1}% | | | |");
         } else if build.compiler == gcc_16 {
             let refused = refused_structors(&applied.output);
-            within_reach.retain(|record| {
+            let percent = applied.percent_without(|record| {
                 let path = record.callers.iter().map(|(name, _)| name).chain([&record.name]);
-                !path.skip(1).any(|name| refused.contains(name.as_str()))
+                path.skip(1).any(|name| refused.contains(name.as_str()))
             });
-            Some("inlined constructors and destructors")
-        } else {
-            None
-        };
-        let applied = print_row(title, applied);
-        if let Some(limit) = limit {
-            print_row(&format!("{title}, without {limit}"), applied.of(within_reach));
+            println!("| The same without inlined constructors and destructors | {percent:.1}% | | | |");
         }
     }
 }
 
 /// Also names, on standard error, the functions with the most counts that were not applied.
-fn print_row(title: &str, applied: Applied) -> Applied {
+fn print_row(title: &str, applied: &Applied) {
     let total = weight(&applied.records);
     for (name, sum) in applied.missed.iter().take(5) {
         eprintln!(
@@ -72,7 +66,6 @@ fn print_row(title: &str, applied: Applied) -> Applied {
     let (percent, read) = (applied.percent, applied.percent_read);
     let [miscounted, misnamed] = applied.controls();
     println!("| {title} | {percent:.1}% | {read:.1}% | {miscounted:.1}% | {misnamed:.1}% |");
-    applied
 }
 
 /// The functions that rustc links as machine code from its own folder, and so never compiles.
@@ -85,7 +78,7 @@ fn prebuilt_functions() -> HashSet<String> {
     names.lines().map(|name| name.split('.').next().unwrap().into()).collect()
 }
 
-/// The names that GCC 16 demands in one pass, and refuses in the next, where it wants the C4 or D4 that it refused.
+/// GCC 16 accepts an inlined constructor or destructor only as C2 or D2, and then looks for it as C4 or D4.
 fn refused_structors(dump: &str) -> HashSet<&str> {
     let notes = dump.split("has mismatched function name ").skip(1);
     let pairs = notes.filter_map(|note| note.split_once(" at loc ")?.0.split_once(" instead of "));

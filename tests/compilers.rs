@@ -64,9 +64,9 @@ round_trips! {
 fn gcc_applies_counts_to_cpp_after_lto_except_to_an_inlined_lambda_and_its_template() {
     let build = Build::gcc("areas", &["-flto"]);
     let applied = build.apply(&build.record());
-    let mut records = applied.records.clone();
-    records.retain(|record| record.name != "operator()" && !record.name.starts_with("repeat<"));
-    applied.of(records).assert_at_least(95.0);
+    let percent =
+        applied.percent_without(|record| record.name == "operator()" || record.name.starts_with("repeat<"));
+    assert!(percent >= 95.0, "{percent}%; missed: {:?}", applied.missed);
 }
 
 #[test]

@@ -30,16 +30,24 @@ pub struct Applied {
     /// The folder that holds the new program, which is called `rebuilt`.
     pub folder: TempDir,
     sightings: Sightings,
+    /// The weight of each record that was not applied.
+    lost: Vec<u64>,
 }
 
 impl Applied {
     pub fn new(records: Vec<Record>, sightings: Sightings, output: String, folder: TempDir) -> Self {
         let read = read_lines(&records, &sightings);
-        let (missed, all) = (missed(&records, &read), || records.iter().zip(&read));
+        let (lost, all) = (lost_weights(&records, &read), || records.iter().zip(&read));
+        let mut missed = BTreeMap::<String, u64>::new();
+        for (record, lost) in records.iter().zip(&lost).filter(|(_, lost)| **lost > 0) {
+            *missed.entry(record.name.clone()).or_default() += lost;
+        }
+        let mut missed = Vec::from_iter(missed);
+        missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
         let read_weight: u64 = all().flat_map(|(record, read)| read_counts(record, read)).sum();
         let matched = all().filter(|(record, read)| is_mostly_read(record, read));
         Self {
-            percent: percent_applied(&records, &missed),
+            percent: percent_applied(records.iter().zip(&lost)),
             percent_read: 100.0 * read_weight as f64 / weight(&records) as f64,
             names: matched.map(|(record, _)| record.name.clone()).collect(),
             missed,
@@ -47,12 +55,18 @@ impl Applied {
             output,
             folder,
             sightings,
+            lost,
         }
     }
 
     /// What the same output shows of other `records`.
     pub fn of(self, records: Vec<Record>) -> Self {
         Self::new(records, self.sightings, self.output, self.folder)
+    }
+
+    /// The percentage that was applied of the records that are not `left_out`.
+    pub fn percent_without(&self, left_out: impl Fn(&Record) -> bool) -> f64 {
+        percent_applied(self.records.iter().zip(&self.lost).filter(|(record, _)| !left_out(record)))
     }
 
     /// The percentages that the same output gives if each count is wrong by 37%, and if each name is another's.
@@ -69,7 +83,9 @@ impl Applied {
             record.name.clone_from(&names[(index + names.len() / 2) % names.len()]);
         }
         [miscounted, misnamed].map(|records| {
-            percent_applied(&records, &missed(&records, &read_lines(&records, &self.sightings)))
+            percent_applied(
+                records.iter().zip(&lost_weights(&records, &read_lines(&records, &self.sightings))),
+            )
         })
     }
 
@@ -85,26 +101,21 @@ pub fn weight(records: &[Record]) -> u64 {
     records.iter().flat_map(|record| &record.counts).sum()
 }
 
-fn percent_applied(records: &[Record], missed: &[(String, u64)]) -> f64 {
-    100.0 - 100.0 * missed.iter().map(|(_, sum)| sum).sum::<u64>() as f64 / weight(records) as f64
+fn percent_applied<'a>(losses: impl Iterator<Item = (&'a Record, &'a u64)>) -> f64 {
+    let (all, lost) = losses
+        .fold((0, 0), |(all, lost), (record, more)| (all + record.counts.iter().sum::<u64>(), lost + more));
+    100.0 - 100.0 * lost as f64 / all as f64
 }
 
-fn missed(records: &[Record], read: &[BTreeSet<Location>]) -> Vec<(String, u64)> {
+fn lost_weights(records: &[Record], read: &[BTreeSet<Location>]) -> Vec<u64> {
     let all = || records.iter().zip(read);
     let blocks: BTreeSet<_> = all()
         .flat_map(|(record, read)| read_counts(record, read).map(|count| (record.outermost(), count)))
         .collect();
-    let mut missed = BTreeMap::<String, u64>::new();
-    for (record, _) in all().filter(|(record, read)| !is_mostly_read(record, read)) {
-        for &count in &record.counts {
-            if count > 0 && !blocks.contains(&(record.outermost(), count)) {
-                *missed.entry(record.name.clone()).or_default() += count;
-            }
-        }
-    }
-    let mut missed = Vec::from_iter(missed);
-    missed.sort_by_key(|(_, sum)| std::cmp::Reverse(*sum));
-    missed
+    let apart = |record: &Record| {
+        record.counts.iter().filter(|&&count| !blocks.contains(&(record.outermost(), count))).sum()
+    };
+    all().map(|(record, read)| if is_mostly_read(record, read) { 0 } else { apart(record) }).collect()
 }
 
 /// The lines of each record that the compiler read.
