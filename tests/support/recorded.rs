@@ -143,6 +143,8 @@ impl Build {
         match self.name {
             "logs" | "search" => self.main.with_file_name("train.txt").display().to_string(),
             "twins" => "100".into(),
+            // GCC 12 scales a whole function by the sampling error of its head count.
+            "clones" => "3000".into(),
             _ => "1000".into(),
         }
     }
