@@ -83,8 +83,13 @@ fn add_unmarked(found: &HashMap<Place, Evidence>, counts: &mut HashMap<Place, u6
     let marked: HashSet<_> = marks.map(|((body, _), _)| *body).collect();
     for (&(body, location), evidence) in found.iter().filter(|((body, _), _)| !marked.contains(body)) {
         let entry = found.get(&(body, Location::default())).and_then(|entry| entry.marks);
-        if let Some((entry, largest)) = entry.zip(evidence.largest) {
-            counts.entry((body, location)).or_insert(largest.min(entry.total()));
+        match entry.zip(evidence.largest) {
+            Some((entry, largest)) => {
+                _ = counts.entry((body, location)).or_insert(largest.min(entry.total()))
+            }
+            // GCC never looks up the mark of an entry.
+            None if evidence.largest.is_none() => _ = counts.remove(&(body, location)),
+            None => {}
         }
     }
 }
