@@ -276,7 +276,11 @@ fn a_plain_user_records_their_own_process_without_locked_memory() {
     let script = r#"ulimit -l 0; coproc ./busy wait a; read <&"${COPROC[0]}"
         "$0" -o out -F 2000 --call-graph none --pid $COPROC_PID 2>log & until grep -qs . log; do sleep 0.05; done
         echo >&"${COPROC[1]}"; wait $!; status=$?; cat log >&2; exit $status"#;
-    let (status, said) = as_plain_user(&scratch, script);
+    // The kernel's allowance is per user, and the recorder of another test may hold it.
+    let (status, said) = support::wait_for("this user's allowance of locked memory", || {
+        let _ = std::fs::remove_file(scratch.path("log"));
+        Some(as_plain_user(&scratch, script)).filter(|(_, said)| !said.contains("used up this user's locked"))
+    });
     assert_eq!(status, Some(0), "{said}");
     assert_steps(&scratch, "busy", 1.0);
 }
