@@ -78,7 +78,7 @@ fn clang_applies_counts_from_a_build_that_used_a_profile() {
 #[test]
 fn gcc_applies_counts_from_a_build_that_used_a_profile() {
     second_round_trip(&Build::gcc("clones", &[]));
-    second_round_trip(&Build::gcc("hidden", &[]));
+    second_round_trip(&Build::gcc("areas", &[]));
 }
 
 #[test]

@@ -20,14 +20,15 @@ const TINY_BYTES: u64 = 8;
 const CALL_BYTES: u64 = 5;
 
 /// The name of the top-level record for each scope of `function` that needs one, by the scope's index.
-pub fn records(function: &Function, dialect: Dialect, names: &Names) -> BTreeMap<usize, Name> {
+pub fn records(function: &Function, dialect: Dialect, names: &Names, is_recursive: bool) -> BTreeMap<usize, Name> {
     let mut records = BTreeMap::new();
     if !matches!(dialect, Dialect::Gcc(..=15)) {
         return records;
     }
     let sizes = early_sizes(function);
     // How many more calls GCC will follow from each scope.
-    let mut reach = vec![REPEATED_DEPTH];
+    // In a cycle of calls the first round finds the callees not yet ready.
+    let mut reach = vec![REPEATED_DEPTH - usize::from(is_recursive)];
     for (index, scope) in function.scopes.iter().enumerate().skip(1) {
         let left = reach[scope.parent.unwrap_or(0) as usize].checked_sub(1);
         let left = left.filter(|_| names.is_repeatable(function, &scope.declaration));

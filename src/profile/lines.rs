@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use super::dialect::{Dialect, Site};
 use super::fallback;
 use super::flow::{Flow, Transfer};
+use super::heads;
 use super::model::{self, Body, Context, Line, Location, Name, Profile};
 use super::names::Names;
 use super::sampled::Sampled;
@@ -44,8 +45,12 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
             calls[caller].push((transfer, &*sampled.functions[callee]));
         }
     }
+    let mut recursive = BTreeSet::new();
     for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
-        let mut builder = Builder::new(sampled, function, dialect, names);
+        let is_recursive = calls_itself_from_a_callee(function, &calls);
+        recursive.extend(is_recursive.then(|| names.top_level(function.declaration())));
+        let fallbacks = fallback::records(function, dialect, names, is_recursive);
+        let mut builder = Builder::new(sampled, function, dialect, names, fallbacks);
         builder.count_rows();
         builder.count_statements();
         builder.add_calls(calls);
@@ -71,20 +76,26 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
         // GCC 12 scales a function by its head count, and zero would erase a loop that was entered unseen.
         profile.functions.values_mut().for_each(|function| function.head = function.head.max(1));
     }
+    if dialect == Dialect::Gcc(12) {
+        for (context, function) in &mut profile.functions {
+            heads::fit(function, recursive.contains(context.name()));
+        }
+    }
     if matches!(dialect, Dialect::Gcc(16..)) {
         lift_zeros(&mut profile);
     }
     profile
 }
 
+/// Whether another function that was inlined into `function` calls it.
+fn calls_itself_from_a_callee(function: &Function, calls: &[(&Transfer, &Function)]) -> bool {
+    let own = calls.iter().filter(|(_, callee)| callee.entry == function.entry);
+    own.filter_map(|(transfer, _)| function.row_at(transfer.from?))
+        .any(|row| *function.scopes[row.scope as usize].declaration != *function.declaration())
+}
+
 /// GCC 16 takes a zero for "unknown", and guesses. It believes a one, which the other counts are made to dwarf.
 fn lift_zeros(profile: &mut Profile) {
-    fn lift(body: &mut Body, scale: &impl Fn(&mut u64)) {
-        for line in body.lines.values_mut() {
-            line.targets.values_mut().chain([&mut line.count]).for_each(scale);
-        }
-        body.inlined.values_mut().for_each(|callee| lift(callee, scale));
-    }
     let mut largest = 1;
     for function in profile.functions.values() {
         function
@@ -92,10 +103,10 @@ fn lift_zeros(profile: &mut Profile) {
             .walk(&mut |body| largest = body.lines.values().fold(largest, |most, line| line.count.max(most)));
     }
     let factor = (Flow::LARGEST_COUNT / largest).clamp(1, GCC_16_SCALE);
-    let scale = |count: &mut u64| *count = count.saturating_mul(factor).max(1);
+    let scale = |count: u64| count.saturating_mul(factor).max(1);
     for function in profile.functions.values_mut() {
-        scale(&mut function.head);
-        lift(&mut function.body, &scale);
+        function.head = scale(function.head);
+        function.body.map_counts(&scale);
     }
 }
 
@@ -130,22 +141,33 @@ struct Node {
     split: Option<Name>,
     /// The name of a top-level record that gets its counts as well.
     fallback: Option<Name>,
-    /// The distance from the entry, and the count, of its first row that ran. That stands for its head count.
+    /// The distance from the entry, and the count, of its first row that ran.
     first: Option<(u64, u64)>,
+    /// How often it was entered, if GCC marked that. Otherwise `first` stands for it.
+    entries: Option<u64>,
     total: u64,
     /// Only for GCC 11 and 12.
     spreads: BTreeMap<Location, Spread>,
     /// The largest count by location and copy.
     counts: BTreeMap<(Location, u32), u64>,
     calls: BTreeMap<Location, Vec<Call>>,
-    /// Where it has an indirect call, whether or not that ran. Only for GCC.
-    indirect: BTreeSet<Location>,
+    /// Where it has indirect calls or jumps, and how often they ran, if at all. Only for GCC.
+    indirect: BTreeMap<Location, u64>,
 }
 
 struct Call {
     callee: Name,
     count: u64,
     indirect: bool,
+}
+
+/// An inlined call, as its caller sees it.
+#[derive(Clone)]
+struct Entered {
+    location: Location,
+    count: u64,
+    /// Whether the count is that of GCC's marks, and not a guess.
+    is_marked: bool,
 }
 
 /// Builds the body of one compiled function.
@@ -161,10 +183,9 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(sampled: &'a Sampled, function: &'a Function, dialect: Dialect, names: &'a Names) -> Self {
+    fn new(sampled: &'a Sampled, function: &'a Function, dialect: Dialect, names: &'a Names, mut fallbacks: BTreeMap<usize, Name>) -> Self {
         let (mut nodes, mut node_of, mut depths) = (vec![Node::default()], vec![0], vec![0]);
         let mut known = HashMap::default();
-        let mut fallbacks = fallback::records(function, dialect, names);
         for (index, scope) in function.scopes.iter().enumerate().skip(1) {
             let parent = scope.parent.unwrap_or(0) as usize;
             let (caller, outer) = (node_of[parent], &function.scopes[parent]);
@@ -220,7 +241,10 @@ impl<'a> Builder<'a> {
         };
         let Some(counts) = statements::counts(sampled, function, site) else { return };
         nodes.iter_mut().for_each(|node| node.counts.clear());
-        for ((node, mut location), count) in counts {
+        for (node, count) in counts.entries {
+            nodes[node].entries = Some(count).filter(|count| *count > 0);
+        }
+        for ((node, mut location), count) in counts.places {
             if dialect != finest {
                 location.discriminator = 0;
                 nodes[node].spreads.entry(location).and_modify(|spread| spread.add_statement(count));
@@ -249,9 +273,10 @@ impl<'a> Builder<'a> {
         if matches!(self.dialect, Dialect::Gcc(_)) {
             let extents = function.ranges.iter().filter_map(|range| sampled.code.extent(range.start));
             let calls = extents.flat_map(|extent| &extent.instructions).filter(|one| is_indirect(one.kind));
-            for row in calls.filter_map(|call| function.row_at(call.address)) {
+            for (call, row) in calls.filter_map(|call| Some((call, function.row_at(call.address)?))) {
                 let (node, site) = self.site(row);
-                node.indirect.insert(site.location);
+                let count = node.indirect.entry(site.location).or_default();
+                *count = count.saturating_add(sampled.coverage.count(call.address));
             }
         }
     }
@@ -260,6 +285,7 @@ impl<'a> Builder<'a> {
     fn finish(self, profile: &mut Profile) -> Body {
         let mut bodies = vec![Body::default(); self.nodes.len()];
         let mut firsts: Vec<_> = self.nodes.iter().map(|node| node.first).collect();
+        let mut entered = vec![Vec::<Entered>::new(); self.nodes.len()];
         for (index, node) in self.nodes.into_iter().enumerate().rev() {
             let mut body = std::mem::take(&mut bodies[index]);
             body.total = body.total.saturating_add(node.total);
@@ -268,32 +294,43 @@ impl<'a> Builder<'a> {
                 line.count =
                     copies.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count)).max(line.count);
             }
+            // A line ran as often as it entered a callee, though its own instructions may follow that seldom.
+            let callees = std::mem::take(&mut entered[index]);
+            for callee in callees.iter().filter(|callee| callee.is_marked) {
+                body.lines.entry(callee.location).and_modify(|line| line.count = line.count.max(callee.count));
+            }
             for (location, spread) in
-                node.spreads.iter().filter(|(location, _)| !node.indirect.contains(location))
+                node.spreads.iter().filter(|(location, _)| !node.indirect.contains_key(location))
             {
-                spread.omit_if_blurred(*location, &mut body);
+                spread.omit_if_blurred(*location, &mut body, callees.iter().map(|one| (one.location, one.count)));
             }
             for (location, mut calls) in node.calls {
                 let Some(line) = body.lines.get_mut(&location) else { continue };
                 match self.dialect {
                     // GCC 11 reads past the end of its own record of a target, and now and then crashes.
                     Dialect::Gcc(..=11) => calls.clear(),
-                    Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains(&location)),
+                    Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains_key(&location)),
                     // As llvm-profgen does.
                     Dialect::Llvm { .. } if index == 0 => line.count = line.count.max(sum(&calls)),
                     Dialect::Llvm { .. } => {}
                 }
                 calls.into_iter().for_each(|call| line.add_target(call.callee, call.count));
             }
+            if matches!(self.dialect, Dialect::Gcc(12..=15)) {
+                for callee in &callees {
+                    if let Some((line, indirect)) = body.lines.get_mut(&callee.location).zip(node.indirect.get(&callee.location)) {
+                        leave_out_promoted(line, *indirect, callee.count);
+                    }
+                }
+            }
             let Some((caller, location, name)) = node.call else { return body };
             firsts[caller] = firsts[caller].into_iter().chain(firsts[index]).min();
-            let head = firsts[index].map_or(0, |(_, count)| count);
+            let head = node.entries.or(firsts[index].map(|(_, count)| count)).unwrap_or(0);
+            entered[caller].push(Entered { location, count: head, is_marked: node.entries.is_some() });
             let caller = &mut bodies[caller];
             if let Some(record) = node.fallback.filter(|_| node.split.is_none() && head > 0) {
-                // The first instruction may have been hoisted out of the caller's loop.
-                let head =
-                    body.lines.get(&Location::default()).map_or(head, |opening| opening.count.max(head));
-                caller.lines.entry(location).or_insert(Line { count: head, ..Line::default() });
+                let call = caller.lines.entry(location).or_default();
+                call.count = call.count.max(head);
                 add_record(profile, &record, head, body.clone());
             }
             if let Some(record) = node.split {
@@ -314,6 +351,15 @@ impl<'a> Builder<'a> {
 
 fn sum(calls: &[Call]) -> u64 {
     calls.iter().fold(0, |sum, call| sum.saturating_add(call.count))
+}
+
+/// GCC promotes an inlined target again before it reads the counts, and gives the line's count to the indirect
+/// call that is left. The target shows by the `entries` that the line's calls fall short of.
+fn leave_out_promoted(line: &mut Line, indirect: u64, entries: u64) {
+    let calls = line.targets.values().fold(0, |sum, calls| calls.saturating_add(sum)).max(indirect);
+    if calls.saturating_add(entries).abs_diff(line.count) <= line.count / 8 && entries > line.count / 8 {
+        line.count = calls;
+    }
 }
 
 /// GCC uses targets only to promote an indirect call, and weighs one against all that are listed. A direct

@@ -8,6 +8,7 @@ pub mod coverage;
 pub mod dialect;
 mod fallback;
 pub mod flow;
+mod heads;
 pub mod hottest;
 pub mod infer;
 pub mod lines;

@@ -106,6 +106,14 @@ impl Body {
         visit(self);
         self.inlined.values().for_each(|callee| callee.walk(visit));
     }
+
+    /// Replaces the count of each line and each call target, here and in every body inlined into it.
+    pub fn map_counts(&mut self, map: &impl Fn(u64) -> u64) {
+        for line in self.lines.values_mut() {
+            line.targets.values_mut().chain([&mut line.count]).for_each(|count| *count = map(*count));
+        }
+        self.inlined.values_mut().for_each(|callee| callee.map_counts(map));
+    }
 }
 
 /// A function that exists out of line.

@@ -18,21 +18,29 @@ use crate::binary::dwarf::{Function, Position, Producer, Statement};
 /// A location in one of the bodies that a function holds.
 pub type Place = (usize, Location);
 
-/// The count of each place in `function` that has a sound one, unless its code could not be decoded or the
-/// counts are not of executions.
+/// What one function shows.
+pub struct Counts {
+    /// The count of each place that has a sound one.
+    pub places: HashMap<Place, u64>,
+    /// How often each inlined body was entered, if its entries are marked.
+    pub entries: HashMap<usize, u64>,
+}
+
+/// The counts of `function`, unless its code could not be decoded or the counts are not of executions.
 /// `site` gives the body and the site of a position in a scope.
 pub fn counts(
     sampled: &Sampled,
     function: &Function,
     site: impl Fn(u32, Position) -> (usize, Site),
-) -> Option<HashMap<Place, u64>> {
+) -> Option<Counts> {
     let blocks = blocks(sampled, function).filter(|_| !sampled.flow.is_of_events)?;
     // Even where samples may only have missed the code, a zero is nearer the truth than GCC's guess.
     let count_at = |address| sampled.coverage.count(address);
     // Before release 13 the calls of a line share a discriminator, and would be taken for copies of one call.
     let numbers_calls = matches!(function.producer, Producer::Gcc(13..));
     let mut found = HashMap::<Place, Evidence>::default();
-    let mut own = Vec::new();
+    let (mut own, mut entries) = (Vec::new(), HashMap::<usize, Option<Sum>>::default());
+    let joins = Joins::of(function, &blocks);
     for (index, block) in blocks.iter().enumerate() {
         own.clear();
         for one in block.code.iter().filter(|one| one.kind != Kind::Padding) {
@@ -66,26 +74,62 @@ pub fn counts(
             Sum::add(&mut evidence.marks, block.stretch, count.saturating_mul(factor.into()));
             evidence.doubtful |= doubtful;
             evidence.ran |= count > 0;
+            if location.offset == 0 {
+                let before = index.checked_sub(1).filter(|_| joins.lies_before_label(mark, block));
+                let fallen = before.and_then(|before| blocks[before].code.last());
+                let count = fallen.map_or(count, |last| count_at(last.address).min(count));
+                Sum::add(entries.entry(body).or_default(), block.stretch, count.saturating_mul(factor.into()));
+            }
         }
     }
     let mut counts: HashMap<_, _> =
         found.iter().filter_map(|(place, evidence)| Some((*place, evidence.count()?))).collect();
     add_arms(&found, &mut counts);
-    add_unmarked(&found, &mut counts);
-    Some(counts)
+    let entries = entries.into_iter().filter_map(|(body, sum)| Some((body, sum?.total()))).collect();
+    add_unmarked(&found, &entries, &mut counts);
+    Some(Counts { places: counts, entries })
+}
+
+/// Tells on which side of a label the mark of an inlined entry lies, since both have one address.
+struct Joins {
+    /// The target of each jump, and the scope that makes it, sorted.
+    jumps: Vec<(LinkAddress, u32)>,
+    /// The last scope that is inlined into each one, or else itself.
+    last_inner: Vec<u32>,
+}
+
+impl Joins {
+    fn of(function: &Function, blocks: &[Block]) -> Self {
+        let ends = blocks.iter().filter_map(|block| block.code.last()).filter(|last| !last.kind.is_call());
+        let mut jumps =
+            Vec::from_iter(ends.filter_map(|last| Some((last.target?, function.row_at(last.address)?.scope))));
+        jumps.sort_unstable();
+        let mut last_inner = Vec::from_iter(0..function.scopes.len() as u32);
+        for (index, scope) in function.scopes.iter().enumerate().rev() {
+            let parent = scope.parent.unwrap_or(0) as usize;
+            last_inner[parent] = last_inner[parent].max(last_inner[index]);
+        }
+        Self { jumps, last_inner }
+    }
+
+    /// It does if the callee jumps there itself, as to a loop that it starts with.
+    fn lies_before_label(&self, mark: &Statement, block: &Block) -> bool {
+        let next = self.jumps.get(self.jumps.partition_point(|jump| *jump < (mark.address, mark.scope)));
+        block.is_fallen_into
+            && next.is_some_and(|jump| *jump <= (mark.address, self.last_inner[mark.scope as usize]))
+    }
 }
 
 /// Many C++ templates have a mark at their entry alone. A line of one is taken to run at most once for each entry,
 /// since GCC corrects a count that is too small by the others in its block.
-fn add_unmarked(found: &HashMap<Place, Evidence>, counts: &mut HashMap<Place, u64>) {
+fn add_unmarked(found: &HashMap<Place, Evidence>, entries: &HashMap<usize, u64>, counts: &mut HashMap<Place, u64>) {
     let marks =
         found.iter().filter(|((_, location), evidence)| location.offset != 0 && evidence.marks.is_some());
     let marked: HashSet<_> = marks.map(|((body, _), _)| *body).collect();
     for (&(body, location), evidence) in found.iter().filter(|((body, _), _)| !marked.contains(body)) {
-        let entry = found.get(&(body, Location::default())).and_then(|entry| entry.marks);
-        match entry.zip(evidence.largest) {
+        match entries.get(&body).zip(evidence.largest) {
             Some((entry, largest)) => {
-                _ = counts.entry((body, location)).or_insert(largest.min(entry.total()))
+                _ = counts.entry((body, location)).or_insert(largest.min(*entry))
             }
             // GCC never looks up the mark of an entry.
             None if evidence.largest.is_none() => _ = counts.remove(&(body, location)),

@@ -2,6 +2,7 @@
 //!
 //! A compiler accepts a profile that matches nothing without a word, so nothing less proves a profile right.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
@@ -36,6 +37,15 @@ pub struct Record {
 impl Record {
     pub fn lines(&self) -> impl Iterator<Item = (Location, u64)> {
         self.locations.iter().copied().zip(self.counts.iter().copied())
+    }
+
+    /// Keeps the largest count of each line, as a file for GCC 11 or 12 does.
+    pub fn drop_discriminators(&mut self) {
+        let mut lines = BTreeMap::<_, u64>::new();
+        for ((offset, _), count) in self.lines() {
+            lines.entry((offset, 0)).and_modify(|largest| *largest = count.max(*largest)).or_insert(count);
+        }
+        (self.locations, self.counts) = lines.into_iter().unzip();
     }
 
     /// The name of the function that held its code.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::applied::Applied;
-use super::compilers::{gcc_records, unscaled};
+use super::compilers::{Record, gcc_records, unscaled};
 use super::recorder::Scratch;
 use super::{CLANG, CLANG_FLAGS, CLANGXX, RUSTC_FLAGS, branch_recorder, output, project, run};
 
@@ -157,7 +157,11 @@ impl Build {
             return applied;
         }
         // Their file has some counts twice, for GCC to take either. That of release 16 has each once.
-        applied.of(unscaled(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo"))))
+        let mut records = unscaled(gcc_records(&recorded.convert(&["--gcc-version", "16"], "afdo")));
+        if self.release() <= 12 {
+            records.iter_mut().for_each(Record::drop_discriminators);
+        }
+        applied.of(records)
     }
 
     /// Records the program that `first` built with a profile.

@@ -30,6 +30,26 @@ struct Claim {
     marks: Vec<Line>,
 }
 
+/// The rows of one sequence that start a statement.
+#[derive(Default)]
+struct Marks {
+    rows: Vec<Line>,
+    /// The addresses of those that an ordinary row follows at once.
+    overlaid: Vec<u64>,
+}
+
+impl Marks {
+    /// Those of one function. Where GCC does not mark statements, it takes any line for one, and overlays none.
+    fn within(&self, start: u64, end: u64) -> &[Line] {
+        let overlaid = self.overlaid.get(self.overlaid.partition_point(|address| *address < start));
+        if overlaid.is_none_or(|address| *address >= end) {
+            return &[];
+        }
+        let rest = &self.rows[self.rows.partition_point(|mark| mark.address < start)..];
+        &rest[..rest.partition_point(|mark| mark.address < end)]
+    }
+}
+
 /// The lines of the ranges of some functions, by the end of the range.
 pub struct Lines(BTreeMap<u64, Claim>);
 
@@ -59,21 +79,17 @@ impl Lines {
         let mut rows =
             program.program(gimli::DebugLineOffset(0), unit.encoding.address_size, None, None)?.rows();
         let mut sequence: Vec<Line> = Vec::new();
-        // A mark is a statement's row with an ordinary row after it at the same address. The first `sure` are.
-        let (mut marks, mut sure) = (Vec::<Line>::new(), 0);
+        let mut marks = Marks::default();
         while let Some((_, row)) = rows.next_row()? {
             let address = row.address();
-            if row.end_sequence() || sequence.last().is_some_and(|last| last.address != address) {
-                marks.truncate(sure);
-            }
             if row.end_sequence() {
                 if sequence.first().is_some_and(|first| code.holds(&(first.address..address))) {
                     sequence.push(Line { address, position: NOWHERE });
                     section.spend(64 * lines.offer(&sequence, &marks))?;
                 }
                 sequence.clear();
-                marks.clear();
-                sure = 0;
+                marks.rows.clear();
+                marks.overlaid.clear();
                 continue;
             }
             // Of several rows at one address, the last describes the instruction.
@@ -82,10 +98,10 @@ impl Lines {
             let position =
                 Position { line, discriminator: row.discriminator() as u32, file: row.file_index() as u32 };
             sequence.push(Line { address, position });
-            if !row.is_stmt() {
-                sure = marks.len();
-            } else if marked {
-                marks.push(Line { address, position });
+            if marked && row.is_stmt() {
+                marks.rows.push(Line { address, position });
+            } else if marks.rows.last().is_some_and(|mark| mark.address == address) {
+                marks.overlaid.push(address);
             }
         }
         Ok(lines)
@@ -103,7 +119,7 @@ impl Lines {
 
     /// Gives each range its part of `sequence`, and returns how many ranges that were. A linker that
     /// folds functions keeps the lines of them all; those nearest to our function's declaration are its own.
-    fn offer(&mut self, sequence: &[Line], marks: &[Line]) -> u64 {
+    fn offer(&mut self, sequence: &[Line], marks: &Marks) -> u64 {
         let (start, end) = (sequence[0].address, sequence[sequence.len() - 1].address);
         let mut offered = 0;
         for (&claim_end, claim) in self.0.range_mut(start + 1..).take_while(|(_, claim)| claim.start < end) {
@@ -114,8 +130,7 @@ impl Lines {
             let distance = distances.min().map_or(u64::MAX, u64::from);
             if distance < claim.distance {
                 (claim.distance, claim.lines) = (distance, lines.to_vec());
-                let rest = &marks[marks.partition_point(|mark| mark.address < claim.start)..];
-                claim.marks = rest[..rest.partition_point(|mark| mark.address < claim_end)].to_vec();
+                claim.marks = marks.within(claim.start, claim_end).to_vec();
             }
             offered += 1;
         }
