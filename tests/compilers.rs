@@ -52,21 +52,13 @@ round_trips! {
     gcc_applies_counts_to_inlined_cpp_of_internal_linkage_after_lto: Build::gcc("hidden", &["-flto"]);
     gcc_applies_counts_to_cpp: Build::gcc("areas", &[]);
     gcc_applies_counts_to_cpp_at_o3: Build::gcc("areas", &["-O3"]);
+    gcc_applies_counts_to_cpp_after_lto: Build::gcc("areas", &["-flto"]);
     gcc_applies_counts_after_lto: Build::gcc("twins", &["-flto"]);
     gcc_applies_counts_to_a_static_program: Build::gcc("clones", &["-static"]);
     gold_folds_code_and_the_counts_are_applied: Build::gcc("clones", &["-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all"]);
     musl_programs_get_their_counts: Build::new("clones", "musl-gcc", &["-g", "-static"]);
     rustc_applies_counts_in_one_unit: Build::rustc("traits", &["-Ccodegen-units=1"]);
     rustc_applies_counts_after_lto: Build::rustc("traits", &["-Clto=fat"]);
-}
-
-#[test]
-fn gcc_applies_counts_to_cpp_after_lto_except_to_an_inlined_lambda_and_its_template() {
-    let build = Build::gcc("areas", &["-flto"]);
-    let applied = build.apply(&build.record());
-    let percent =
-        applied.percent_without(|record| record.name == "operator()" || record.name.starts_with("repeat<"));
-    assert!(percent >= 95.0, "{percent}%; missed: {:?}", applied.missed);
 }
 
 #[test]

@@ -19,13 +19,18 @@ pub fn plain(symbol: &str) -> Cow<'_, str> {
     {
         return name.0.into();
     }
-    name.0.clear();
-    let options = DemangleOptions::new().no_params().no_return_type();
-    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
-    match parsed.map(|parsed| parsed.structured_demangle(&mut name, &options)) {
-        Some(Ok(())) => name.0.into(),
-        _ => symbol.into(),
-    }
+    cpp(symbol, DemangleOptions::new().no_params()).map_or(symbol.into(), Cow::Owned)
+}
+
+/// The qualified name of a C++ function, and its parameters.
+pub fn with_parameters(symbol: &str) -> Option<String> {
+    cpp(symbol, DemangleOptions::new())
+}
+
+fn cpp(symbol: &str, options: DemangleOptions) -> Option<String> {
+    let mut name = Limited(String::new());
+    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok())??;
+    parsed.structured_demangle(&mut name, &options.no_return_type()).ok().map(|()| name.0)
 }
 
 fn without_suffix(symbol: &str) -> &str {

@@ -10,13 +10,11 @@ use gimli::{AttributeValue, LittleEndian, Reader, SectionId, UnitOffset};
 use super::file::{DwarfFile, FileTable, Shared, Slice};
 use super::function::Declaration;
 use super::producer::Language;
+use super::spelling::{self, Spellings};
 use super::unit::{Landmarks, Unit, find, number};
 
 /// A concrete entry leads to an abstract one, that to a declaration, and LTO adds a step.
 const MAX_REFERENCES: usize = 16;
-
-/// How many namespaces and classes are followed outward from a function.
-const MAX_NESTING: usize = 16;
 
 /// What one unit's functions refer to, each read once. It lives while that unit is read.
 pub struct Declarations<'a> {
@@ -28,6 +26,7 @@ pub struct Declarations<'a> {
     paths: HashMap<(*const DwarfFile, u64, u32), Option<Arc<str>>>,
     /// By file and unit.
     landmarks: HashMap<(*const DwarfFile, u64), Landmarks>,
+    spellings: HashMap<(*const DwarfFile, u64), Spellings>,
 }
 
 impl<'a> Declarations<'a> {
@@ -38,6 +37,7 @@ impl<'a> Declarations<'a> {
             by_entry: HashMap::default(),
             paths: HashMap::default(),
             landmarks: HashMap::default(),
+spellings: HashMap::default(),
         }
     }
 
@@ -91,50 +91,16 @@ impl<'a> Declarations<'a> {
                         found.file = self.path_in(unit, index)?;
                     }
                 }
-                if let (true, None, Some(name)) = (self.is_of_lto, &found.linkage_name, &found.name) {
-                    found.qualified_name = self.qualify(unit, entry.offset(), name)?;
+                if self.is_of_lto && found.linkage_name.is_none() && unit.language() == Language::Cpp {
+                    let landmarks = self.landmarks.entry((file, unit.extent.start)).or_default();
+                    let spellings = self.spellings.entry((file, unit.extent.start)).or_default();
+                    found.qualified_name = spelling::function(unit, &entry, landmarks, spellings)?;
                 }
                 return Ok(found);
             };
             (file, offset) = unit.target(next)?;
         }
         bail!("the origins of a function form a loop")
-    }
-
-    /// `name`, which the entry at `offset` bears, after the namespaces and classes around it.
-    fn qualify(
-        &mut self,
-        unit: &Unit,
-        mut offset: UnitOffset,
-        name: &str,
-    ) -> anyhow::Result<Option<Arc<str>>> {
-        let language = unit.root.attr_value(gimli::DW_AT_language);
-        if !matches!(language, Some(AttributeValue::Language(code)) if Language::from(code) == Language::Cpp)
-        {
-            return Ok(None);
-        }
-        let landmarks = self.landmarks.entry((unit.file, unit.extent.start)).or_default();
-        let mut qualified = name.to_owned();
-        for _ in 0..MAX_NESTING {
-            offset = unit.parent(offset, landmarks)?;
-            if offset == unit.root.offset() {
-                return Ok((!qualified.contains('<')).then(|| qualified.into()));
-            }
-            let outer = unit.entry(offset)?;
-            let outer_name = match (outer.tag(), outer.attr_value(gimli::DW_AT_name)) {
-                (gimli::DW_TAG_namespace, None) => b"(anonymous namespace)".into(),
-                (
-                    gimli::DW_TAG_namespace
-                    | gimli::DW_TAG_class_type
-                    | gimli::DW_TAG_structure_type
-                    | gimli::DW_TAG_union_type,
-                    Some(name),
-                ) => unit.string(name)?,
-                _ => break,
-            };
-            qualified = format!("{}::{qualified}", String::from_utf8_lossy(&outer_name));
-        }
-        Ok(None)
     }
 
     /// The path of the source file that this unit numbers `index`.

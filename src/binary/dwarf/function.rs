@@ -13,8 +13,7 @@ pub struct Declaration {
     pub linkage_name: Option<Arc<str>>,
     /// The name in the source, without its namespace.
     pub name: Option<Arc<str>>,
-    /// Under GCC's LTO, a C++ function without a mangled name, as a demangler would qualify it. Templates and
-    /// local functions have none, since their names spell out types.
+    /// Under GCC's LTO, a C++ function without a mangled name, as a demangler would spell it.
     pub qualified_name: Option<Arc<str>>,
     /// The line of its definition; zero if unknown.
     pub line: u32,

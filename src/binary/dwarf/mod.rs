@@ -12,9 +12,11 @@ mod index;
 mod lines;
 mod producer;
 mod scopes;
+mod spelling;
 mod statements;
 mod stored;
 mod table;
+mod template_text;
 mod unit;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -4,13 +4,12 @@ use std::collections::{BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use gimli::AttributeValue;
 
 use super::declarations::Declarations;
 use super::function::{Function, Position, Row};
 use super::index::CodeSpan;
 use super::lines::{Lines, NOWHERE};
-use super::producer::{Language, Producer};
+use super::producer::Producer;
 use super::scopes::{self, Outline};
 use super::statements;
 use super::unit::Unit;
@@ -26,10 +25,7 @@ pub fn functions(unit: &Unit, code: &CodeSpan, wanted: &mut BTreeSet<u64>) -> an
     }
     let producer = Producer::parse(&String::from_utf8_lossy(&producer));
     let lines = Lines::read(unit.home(), &outlines, code, matches!(producer, Producer::Gcc(_)))?;
-    let language = match unit.root.attr_value(gimli::DW_AT_language) {
-        Some(AttributeValue::Language(code)) => code.into(),
-        _ => Language::Other,
-    };
+    let language = unit.language();
     let finish = |mut outline: Outline| {
         let mut rows = rows(&mut outline, &lines);
         let mut statements = statements::place(&outline, &lines, &mut declarations)?;

@@ -13,6 +13,7 @@ use gimli::{
 };
 
 use super::file::{DwarfFile, Shared, Slice};
+use super::producer::Language;
 use crate::binary::sections::little_endian;
 
 /// One entry, with its attributes.
@@ -111,6 +112,25 @@ impl<'a> Unit<'a> {
         }
     }
 
+    /// The entries that `parent` holds directly, and how many bytes were read to find them.
+    pub fn children(&self, parent: &Entry) -> anyhow::Result<(Vec<Entry>, usize)> {
+        let parse = |length| {
+            let bytes = self.read(parent.offset().0 as u64, length)?;
+            let (size, mut children) = (bytes.len(), Vec::new());
+            let mut entries = EntriesRaw::new(bytes, self.encoding, &self.abbreviations, parent.offset());
+            loop {
+                let (depth, mut entry) = (entries.next_depth(), Entry::null());
+                if entries.read_entry(&mut entry)? && depth == 1 {
+                    children.push(entry);
+                }
+                if entries.next_depth() <= 0 {
+                    return anyhow::Ok((children, size));
+                }
+            }
+        };
+        parse(1 << 10).or_else(|_| parse(32 << 10)).or_else(|_| parse(1 << 20))
+    }
+
     /// The entry that holds the one at `child`. This walks from the nearest of `landmarks`, over siblings
     /// where it can, and leaves more of them. So all the walks in a unit together pass over it about once.
     pub fn parent(&self, child: UnitOffset, landmarks: &mut Landmarks) -> anyhow::Result<UnitOffset> {
@@ -162,6 +182,13 @@ impl<'a> Unit<'a> {
     /// The unit that holds this one's addresses and lines.
     pub fn home(&self) -> &Unit<'a> {
         self.skeleton.unwrap_or(self)
+    }
+
+    pub fn language(&self) -> Language {
+        match self.root.attr_value(gimli::DW_AT_language) {
+            Some(AttributeValue::Language(code)) => code.into(),
+            _ => Language::Other,
+        }
     }
 
     /// The value of a root attribute that is an offset into another section.
