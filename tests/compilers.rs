@@ -53,6 +53,7 @@ round_trips! {
     gcc_applies_counts_to_cpp: Build::gcc("areas", &[]);
     gcc_applies_counts_to_cpp_at_o3: Build::gcc("areas", &["-O3"]);
     gcc_applies_counts_to_cpp_after_lto: Build::gcc("areas", &["-flto"]);
+    gcc_applies_counts_after_tail_recursion_and_to_a_cloned_constructor: Build::gcc("tree", &["-fipa-cp-clone", "--param=ipa-cp-eval-threshold=1"]);
     gcc_applies_counts_after_lto: Build::gcc("twins", &["-flto"]);
     gcc_applies_counts_to_a_static_program: Build::gcc("clones", &["-static"]);
     gold_folds_code_and_the_counts_are_applied: Build::gcc("clones", &["-ffunction-sections", "-fuse-ld=gold", "-Wl,--icf=all"]);

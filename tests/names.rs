@@ -3,7 +3,12 @@
 mod support;
 
 use std::process::Command;
+use std::sync::Arc;
 
+use afdo_live::binary::Binary;
+use afdo_live::binary::dwarf::DebugInfo;
+use afdo_live::binary::search::Search;
+use afdo_live::binary::symbols::Symbols;
 use support::compilers::{RUSTC_REMARKS, Record, applied_by_llvm, gcc_records, llvm_records};
 use support::recorded::{Build, Recorded};
 use support::{CLANG, CLANG_FLAGS, run};
@@ -162,4 +167,21 @@ fn cargo_applies_the_profile_and_keeps_the_users_flags() {
     let flag = format!("-Zprofile-sample-use={}", profile.display());
     let remarks = cargo(&[&[&*flag][..], &RUSTC_REMARKS].concat());
     applied_by_llvm(&profile, remarks, package).assert_at_least(95.0);
+}
+
+#[test]
+fn gcc_lto_names_of_lambdas_and_templates_are_spelled_as_the_demangler_does() {
+    // Without inlining each function has a symbol to compare with.
+    let path = Build::gcc("spellings", &["-O0", "-flto", "-std=c++17"]).binary();
+    let binary = Arc::new(Binary::open(&path).unwrap());
+    let symbols = Symbols::read(&binary, &Search::default());
+    let starts: Vec<_> = symbols.iter().map(|symbol| symbol.start).collect();
+    let mut functions = DebugInfo::open(binary, &Search::default()).unwrap().functions(&starts);
+    functions.retain(|function| function.declaration().linkage_name.is_none());
+    let mangled = functions.iter().map(|function| &*symbols.starting_at(function.entry)[0].name);
+    let demangled = run(Command::new("c++filt").args(["--no-params", "--no-verbose"]).args(mangled));
+    let spelled =
+        functions.iter().map(|function| function.declaration().qualified_name.as_deref().unwrap_or(""));
+    assert_eq!(Vec::from_iter(spelled), Vec::from_iter(demangled.lines()));
+    assert!(functions.len() > 10, "{demangled}");
 }

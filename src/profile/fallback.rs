@@ -5,9 +5,12 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashSet;
+
 use super::dialect::Dialect;
-use super::model::Name;
+use super::model::{Body, Name};
 use super::names::Names;
+use super::sampled::Sampled;
 use crate::binary::dwarf::Function;
 
 /// GCC inlines early twice before it reads the counts, each time one call deep.
@@ -19,25 +22,85 @@ const TINY_BYTES: u64 = 8;
 /// The code that stays in a caller for a callee that is not tiny.
 const CALL_BYTES: u64 = 5;
 
-/// The name of the top-level record for each scope of `function` that needs one, by the scope's index.
-pub fn records(function: &Function, dialect: Dialect, names: &Names, is_recursive: bool) -> BTreeMap<usize, Name> {
-    let mut records = BTreeMap::new();
-    if !matches!(dialect, Dialect::Gcc(..=15)) {
-        return records;
+/// What the calls that ran tell of how GCC will inline.
+pub struct Fallbacks<'a> {
+    names: &'a Names,
+    is_needed: bool,
+    /// Each caller and callee of a call that was not inlined.
+    called: HashSet<(Name, Name)>,
+    /// The records of the functions that are called by a callee that they inlined.
+    recursive: HashSet<Name>,
+}
+
+impl<'a> Fallbacks<'a> {
+    pub fn new(sampled: &Sampled, dialect: Dialect, names: &'a Names) -> Self {
+        let is_needed = matches!(dialect, Dialect::Gcc(..=15));
+        let (mut called, mut recursive) = (HashSet::default(), HashSet::default());
+        let calls = sampled
+            .flow
+            .transfers
+            .iter()
+            .filter(|transfer| is_needed && transfer.count > 0)
+            .filter_map(|transfer| {
+                let (callee, from) = (&sampled.functions[sampled.entered_at(transfer.to)?], transfer.from?);
+                let function = &sampled.functions[sampled.function_at(from)?];
+                Some((function, &*function.scopes[function.row_at(from)?.scope as usize].declaration, callee))
+            });
+        for (function, caller, callee) in calls.filter(|(_, caller, callee)| *caller != callee.declaration())
+        {
+            called.insert((names.of(caller), names.of(callee.declaration())));
+            if function.entry == callee.entry {
+                recursive.insert(names.top_level(function.declaration()));
+            }
+        }
+        Self { names, is_needed, called, recursive }
     }
-    let sizes = early_sizes(function);
-    // How many more calls GCC will follow from each scope.
-    // In a cycle of calls the first round finds the callees not yet ready.
-    let mut reach = vec![REPEATED_DEPTH - usize::from(is_recursive)];
-    for (index, scope) in function.scopes.iter().enumerate().skip(1) {
-        let left = reach[scope.parent.unwrap_or(0) as usize].checked_sub(1);
-        let left = left.filter(|_| names.is_repeatable(function, &scope.declaration));
-        let is_lost = left.is_none() && sizes[index] > TINY_BYTES;
-        let record = is_lost.then(|| names.out_of_line(&scope.declaration)).flatten();
-        reach.push(if record.is_some() { REPEATED_DEPTH } else { left.unwrap_or(0) });
-        records.extend(record.map(|name| (index, name)));
+
+    /// Whether the function of this `record` calls itself by way of a callee that it inlined.
+    pub fn is_recursive(&self, record: &Name) -> bool {
+        self.recursive.contains(record)
     }
-    records
+
+    /// The name of the top-level record for each scope of `function` that needs one, by the scope's index.
+    pub fn records(&self, function: &Function) -> BTreeMap<usize, Name> {
+        let (names, mut records) = (self.names, BTreeMap::new());
+        if !self.is_needed {
+            return records;
+        }
+        let sizes = early_sizes(function);
+        // In a cycle of calls, the first round finds the callees not yet compiled.
+        let rounds =
+            REPEATED_DEPTH - usize::from(self.is_recursive(&names.top_level(function.declaration())));
+        // How many more calls GCC will follow from each scope, and whether it is part of a record here.
+        let mut reach = vec![(rounds, false)];
+        for (index, scope) in function.scopes.iter().enumerate().skip(1) {
+            let parent = scope.parent.unwrap_or(0) as usize;
+            let (left, is_copied) = reach[parent];
+            let left = left.checked_sub(1).filter(|_| names.is_repeatable(function, &scope.declaration));
+            let call = || (names.of(&function.scopes[parent].declaration), names.of(&scope.declaration));
+            let is_lost =
+                left.is_none() && sizes[index] > TINY_BYTES || is_copied && self.called.contains(&call());
+            let record = is_lost.then(|| names.out_of_line(&scope.declaration)).flatten();
+            reach.push(if record.is_some() {
+                (REPEATED_DEPTH, true)
+            } else {
+                (left.unwrap_or(0), is_copied)
+            });
+            records.extend(record.map(|name| (index, name)));
+        }
+        records
+    }
+
+    /// What a top-level record gets of the inlined `body` of `name`. A call that is made out of line elsewhere is
+    /// left out: GCC would inline it for every caller, and those others would lose their counts.
+    pub fn copy(&self, name: &Name, body: &Body) -> Body {
+        let kept = body
+            .inlined
+            .iter()
+            .filter(|((_, callee), _)| !self.called.contains(&(name.clone(), callee.clone())));
+        let inlined = kept.map(|(call, callee)| (call.clone(), self.copy(&call.1, callee))).collect();
+        Body { lines: body.lines.clone(), inlined, ..*body }
+    }
 }
 
 /// The size of each scope's code when only tiny callees have been inlined into it.

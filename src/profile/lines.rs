@@ -6,12 +6,12 @@
 //! GCC splits a function into a cheap test and a `.part` with the rest, and may inline either. The next build
 //! reads the profile before it splits anything, so the two are put back together here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
 use super::dialect::{Dialect, Site};
-use super::fallback;
+use super::fallback::Fallbacks;
 use super::flow::{Flow, Transfer};
 use super::heads;
 use super::model::{self, Body, Context, Line, Location, Name, Profile};
@@ -45,16 +45,13 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
             calls[caller].push((transfer, &*sampled.functions[callee]));
         }
     }
-    let mut recursive = BTreeSet::new();
+    let fallbacks = Fallbacks::new(sampled, dialect, names);
     for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
-        let is_recursive = calls_itself_from_a_callee(function, &calls);
-        recursive.extend(is_recursive.then(|| names.top_level(function.declaration())));
-        let fallbacks = fallback::records(function, dialect, names, is_recursive);
-        let mut builder = Builder::new(sampled, function, dialect, names, fallbacks);
+        let mut builder = Builder::new(sampled, function, dialect, names, fallbacks.records(function));
         builder.count_rows();
         builder.count_statements();
         builder.add_calls(calls);
-        let body = builder.finish(&mut profile);
+        let body = builder.finish(&mut profile, &fallbacks);
         let entered = sampled.coverage.count(function.entry);
         if is_part(sampled, function) {
             head = 0;
@@ -78,20 +75,13 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
     }
     if dialect == Dialect::Gcc(12) {
         for (context, function) in &mut profile.functions {
-            heads::fit(function, recursive.contains(context.name()));
+            heads::fit(function, fallbacks.is_recursive(context.name()));
         }
     }
     if matches!(dialect, Dialect::Gcc(16..)) {
         lift_zeros(&mut profile);
     }
     profile
-}
-
-/// Whether another function that was inlined into `function` calls it.
-fn calls_itself_from_a_callee(function: &Function, calls: &[(&Transfer, &Function)]) -> bool {
-    let own = calls.iter().filter(|(_, callee)| callee.entry == function.entry);
-    own.filter_map(|(transfer, _)| function.row_at(transfer.from?))
-        .any(|row| *function.scopes[row.scope as usize].declaration != *function.declaration())
 }
 
 /// GCC 16 takes a zero for "unknown", and guesses. It believes a one, which the other counts are made to dwarf.
@@ -145,6 +135,8 @@ struct Node {
     first: Option<(u64, u64)>,
     /// How often it was entered, if GCC marked that. Otherwise `first` stands for it.
     entries: Option<u64>,
+    /// Whether it stands for several calls, such as two on one line.
+    is_shared: bool,
     total: u64,
     /// Only for GCC 11 and 12.
     spreads: BTreeMap<Location, Spread>,
@@ -183,7 +175,13 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(sampled: &'a Sampled, function: &'a Function, dialect: Dialect, names: &'a Names, mut fallbacks: BTreeMap<usize, Name>) -> Self {
+    fn new(
+        sampled: &'a Sampled,
+        function: &'a Function,
+        dialect: Dialect,
+        names: &'a Names,
+        mut fallbacks: BTreeMap<usize, Name>,
+    ) -> Self {
         let (mut nodes, mut node_of, mut depths) = (vec![Node::default()], vec![0], vec![0]);
         let mut known = HashMap::default();
         for (index, scope) in function.scopes.iter().enumerate().skip(1) {
@@ -195,7 +193,10 @@ impl<'a> Builder<'a> {
             }
             let Site { location, copy, .. } = dialect.site(&outer.declaration, scope.call);
             let call = (caller, location, names.of(&scope.declaration));
-            node_of.push(*known.entry((call.clone(), copy)).or_insert_with(|| {
+            let node = known
+                .entry((call.clone(), copy))
+                .and_modify(|node: &mut usize| nodes[*node].is_shared = true);
+            node_of.push(*node.or_insert_with(|| {
                 nodes.push(Node { call: Some(call), fallback: fallbacks.remove(&index), ..Node::default() });
                 depths.push(depths[caller] + 1);
                 nodes.len() - 1
@@ -282,7 +283,7 @@ impl<'a> Builder<'a> {
     }
 
     /// The function's body. Inlined tests of split functions go to their own records in `profile`.
-    fn finish(self, profile: &mut Profile) -> Body {
+    fn finish(self, profile: &mut Profile, fallbacks: &Fallbacks) -> Body {
         let mut bodies = vec![Body::default(); self.nodes.len()];
         let mut firsts: Vec<_> = self.nodes.iter().map(|node| node.first).collect();
         let mut entered = vec![Vec::<Entered>::new(); self.nodes.len()];
@@ -297,19 +298,27 @@ impl<'a> Builder<'a> {
             // A line ran as often as it entered a callee, though its own instructions may follow that seldom.
             let callees = std::mem::take(&mut entered[index]);
             for callee in callees.iter().filter(|callee| callee.is_marked) {
-                body.lines.entry(callee.location).and_modify(|line| line.count = line.count.max(callee.count));
+                body.lines
+                    .entry(callee.location)
+                    .and_modify(|line| line.count = line.count.max(callee.count));
             }
             for (location, spread) in
                 node.spreads.iter().filter(|(location, _)| !node.indirect.contains_key(location))
             {
-                spread.omit_if_blurred(*location, &mut body, callees.iter().map(|one| (one.location, one.count)));
+                spread.omit_if_blurred(
+                    *location,
+                    &mut body,
+                    callees.iter().map(|one| (one.location, one.count)),
+                );
             }
             for (location, mut calls) in node.calls {
                 let Some(line) = body.lines.get_mut(&location) else { continue };
                 match self.dialect {
                     // GCC 11 reads past the end of its own record of a target, and now and then crashes.
                     Dialect::Gcc(..=11) => calls.clear(),
-                    Dialect::Gcc(_) => keep_promotable(&mut calls, line, node.indirect.contains_key(&location)),
+                    Dialect::Gcc(_) => {
+                        keep_promotable(&mut calls, line, node.indirect.contains_key(&location))
+                    }
                     // As llvm-profgen does.
                     Dialect::Llvm { .. } if index == 0 => line.count = line.count.max(sum(&calls)),
                     Dialect::Llvm { .. } => {}
@@ -318,20 +327,24 @@ impl<'a> Builder<'a> {
             }
             if matches!(self.dialect, Dialect::Gcc(12..=15)) {
                 for callee in &callees {
-                    if let Some((line, indirect)) = body.lines.get_mut(&callee.location).zip(node.indirect.get(&callee.location)) {
+                    if let Some((line, indirect)) =
+                        body.lines.get_mut(&callee.location).zip(node.indirect.get(&callee.location))
+                    {
                         leave_out_promoted(line, *indirect, callee.count);
                     }
                 }
             }
             let Some((caller, location, name)) = node.call else { return body };
             firsts[caller] = firsts[caller].into_iter().chain(firsts[index]).min();
-            let head = node.entries.or(firsts[index].map(|(_, count)| count)).unwrap_or(0);
-            entered[caller].push(Entered { location, count: head, is_marked: node.entries.is_some() });
+            let first = firsts[index].map_or(0, |(_, count)| count);
+            let (head, marked) = (node.entries.unwrap_or(first), node.entries.filter(|_| !node.is_shared));
+            let count = marked.unwrap_or(first.min(head));
+            entered[caller].push(Entered { location, count, is_marked: marked.is_some() });
             let caller = &mut bodies[caller];
             if let Some(record) = node.fallback.filter(|_| node.split.is_none() && head > 0) {
                 let call = caller.lines.entry(location).or_default();
-                call.count = call.count.max(head);
-                add_record(profile, &record, head, body.clone());
+                call.count = call.count.max(count);
+                add_record(profile, &record, head, fallbacks.copy(&name, &body));
             }
             if let Some(record) = node.split {
                 let call = caller.lines.entry(location).or_default();

@@ -88,7 +88,8 @@ impl Names {
     pub fn top_level(&self, declaration: &Declaration) -> Name {
         let name = self.of(declaration);
         if matches!(self.dialect, Dialect::Gcc(_)) || name.contains(UNIQUE) {
-            return name;
+            // DWARF gives the clone of a constructor the name of an inlined one.
+            return self.structors.get(&name).cloned().unwrap_or(name);
         }
         // LLVM looks up only what precedes the first dot. Rust's legacy names have dots of their own, and
         // one record for several such functions would give them each other's counts.

@@ -48,7 +48,12 @@ impl Spread {
 
     /// Removes the line at `location` if it misleads, and another line can speak for its loop. So can an inlined
     /// call, which `entered` gives with its place.
-    pub fn omit_if_blurred(&self, location: Location, body: &mut Body, entered: impl Iterator<Item = (Location, u64)>) {
+    pub fn omit_if_blurred(
+        &self,
+        location: Location,
+        body: &mut Body,
+        entered: impl Iterator<Item = (Location, u64)>,
+    ) {
         let count = body.lines.get(&location).map_or(0, |line| line.count);
         let lines = body.lines.iter().map(|(at, line)| (*at, line.count));
         let mut others = lines.chain(entered).filter(|(at, _)| *at != location);

@@ -74,11 +74,17 @@ pub fn counts(
             Sum::add(&mut evidence.marks, block.stretch, count.saturating_mul(factor.into()));
             evidence.doubtful |= doubtful;
             evidence.ran |= count > 0;
-            if location.offset == 0 {
+            // A part that was split off and inlined back has a mark of its own.
+            let is_part = |parent| site(parent, mark.position).0 == body;
+            if location.offset == 0 && !function.scopes[mark.scope as usize].parent.is_some_and(is_part) {
                 let before = index.checked_sub(1).filter(|_| joins.lies_before_label(mark, block));
                 let fallen = before.and_then(|before| blocks[before].code.last());
                 let count = fallen.map_or(count, |last| count_at(last.address).min(count));
-                Sum::add(entries.entry(body).or_default(), block.stretch, count.saturating_mul(factor.into()));
+                Sum::add(
+                    entries.entry(body).or_default(),
+                    block.stretch,
+                    count.saturating_mul(factor.into()),
+                );
             }
         }
     }
@@ -101,8 +107,9 @@ struct Joins {
 impl Joins {
     fn of(function: &Function, blocks: &[Block]) -> Self {
         let ends = blocks.iter().filter_map(|block| block.code.last()).filter(|last| !last.kind.is_call());
-        let mut jumps =
-            Vec::from_iter(ends.filter_map(|last| Some((last.target?, function.row_at(last.address)?.scope))));
+        let mut jumps = Vec::from_iter(
+            ends.filter_map(|last| Some((last.target?, function.row_at(last.address)?.scope))),
+        );
         jumps.sort_unstable();
         let mut last_inner = Vec::from_iter(0..function.scopes.len() as u32);
         for (index, scope) in function.scopes.iter().enumerate().rev() {
@@ -122,15 +129,17 @@ impl Joins {
 
 /// Many C++ templates have a mark at their entry alone. A line of one is taken to run at most once for each entry,
 /// since GCC corrects a count that is too small by the others in its block.
-fn add_unmarked(found: &HashMap<Place, Evidence>, entries: &HashMap<usize, u64>, counts: &mut HashMap<Place, u64>) {
+fn add_unmarked(
+    found: &HashMap<Place, Evidence>,
+    entries: &HashMap<usize, u64>,
+    counts: &mut HashMap<Place, u64>,
+) {
     let marks =
         found.iter().filter(|((_, location), evidence)| location.offset != 0 && evidence.marks.is_some());
     let marked: HashSet<_> = marks.map(|((body, _), _)| *body).collect();
     for (&(body, location), evidence) in found.iter().filter(|((body, _), _)| !marked.contains(body)) {
         match entries.get(&body).zip(evidence.largest) {
-            Some((entry, largest)) => {
-                _ = counts.entry((body, location)).or_insert(largest.min(*entry))
-            }
+            Some((entry, largest)) => _ = counts.entry((body, location)).or_insert(largest.min(*entry)),
             // GCC never looks up the mark of an entry.
             None if evidence.largest.is_none() => _ = counts.remove(&(body, location)),
             None => {}

@@ -9,7 +9,7 @@ use super::compilers::{Record, gcc_records, unscaled};
 use super::recorder::Scratch;
 use super::{CLANG, CLANG_FLAGS, CLANGXX, RUSTC_FLAGS, branch_recorder, output, project, run};
 
-const CPP: [&str; 4] = ["areas", "hidden", "words", "logs"];
+const CPP: [&str; 6] = ["areas", "hidden", "words", "logs", "spellings", "tree"];
 
 /// Everything lies in one scratch folder, where the program is called `app`.
 pub struct Recorded(Scratch);

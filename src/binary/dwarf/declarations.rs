@@ -37,7 +37,7 @@ impl<'a> Declarations<'a> {
             by_entry: HashMap::default(),
             paths: HashMap::default(),
             landmarks: HashMap::default(),
-spellings: HashMap::default(),
+            spellings: HashMap::default(),
         }
     }
 

@@ -97,25 +97,34 @@ impl Speller<'_> {
         }
         let is_named = entry.attr(gimli::DW_AT_name).is_some();
         Ok(match entry.tag() {
-            gimli::DW_TAG_base_type | gimli::DW_TAG_unspecified_type => template_text::argument(&self.name(entry)?)?,
+            gimli::DW_TAG_base_type | gimli::DW_TAG_unspecified_type => {
+                template_text::argument(&self.name(entry)?)?
+            }
             gimli::DW_TAG_typedef => self.type_of(entry)?,
             gimli::DW_TAG_const_type => self.type_of(entry)?.trim_end_matches(" const").to_owned() + " const",
             gimli::DW_TAG_volatile_type => self.type_of(entry)? + " volatile",
             gimli::DW_TAG_pointer_type => self.indirect(entry, "*")?,
             gimli::DW_TAG_reference_type => self.indirect(entry, "&")?,
             gimli::DW_TAG_rvalue_reference_type => self.indirect(entry, "&&")?,
-            gimli::DW_TAG_subroutine_type => format!("{} ({})", self.type_of(entry)?, self.parameters(entry)?.join(", ")),
+            gimli::DW_TAG_subroutine_type => {
+                format!("{} ({})", self.type_of(entry)?, self.parameters(entry)?.join(", "))
+            }
             gimli::DW_TAG_namespace if !is_named => self.scope_of(entry)? + "(anonymous namespace)",
             gimli::DW_TAG_structure_type if !is_named => self.closure(entry)?,
-            gimli::DW_TAG_namespace | gimli::DW_TAG_enumeration_type => self.scope_of(entry)? + &self.name(entry)?,
-            gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type | gimli::DW_TAG_union_type => self.class(entry)?,
+            gimli::DW_TAG_namespace | gimli::DW_TAG_enumeration_type => {
+                self.scope_of(entry)? + &self.name(entry)?
+            }
+            gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type | gimli::DW_TAG_union_type => {
+                self.class(entry)?
+            }
             gimli::DW_TAG_subprogram => self.signature(entry)?,
             tag => bail!("{tag} has no spelling"),
         })
     }
 
     fn type_of(&mut self, entry: &Entry) -> anyhow::Result<String> {
-        reference(entry, gimli::DW_AT_type)?.map_or(Ok("void".into()), |offset| Ok(self.at(offset)?.to_string()))
+        reference(entry, gimli::DW_AT_type)?
+            .map_or(Ok("void".into()), |offset| Ok(self.at(offset)?.to_string()))
     }
 
     /// A pointer or a reference, whose `sign` stands within the type of a function.
@@ -155,12 +164,16 @@ impl Speller<'_> {
 
     /// Lambdas are numbered within their function, and from release 13 among those with the same parameters.
     fn closure(&mut self, entry: &Entry) -> anyhow::Result<String> {
-        let (outer, parameters) = (self.outer(entry)?, self.parameters_of_closure(entry)?.context("it is no lambda")?);
+        let (outer, parameters) =
+            (self.outer(entry)?, self.parameters_of_closure(entry)?.context("it is no lambda")?);
         let outer = self.unit.entry(outer)?;
         ensure!(outer.tag() == gimli::DW_TAG_subprogram, "it is named after a variable");
         let producer = self.unit.root_string(gimli::DW_AT_producer)?.unwrap_or_default();
-        let by_parameters = matches!(Producer::parse(&String::from_utf8_lossy(&producer)), Producer::Gcc(13..));
-        let place = |entry: &Entry| [gimli::DW_AT_decl_line, gimli::DW_AT_decl_column].map(|name| number(entry.attrs(), name));
+        let by_parameters =
+            matches!(Producer::parse(&String::from_utf8_lossy(&producer)), Producer::Gcc(13..));
+        let place = |entry: &Entry| {
+            [gimli::DW_AT_decl_line, gimli::DW_AT_decl_column].map(|name| number(entry.attrs(), name))
+        };
         let (mut rank, mut inner) = (1, self.children(&outer)?);
         while let Some(other) = inner.pop() {
             if other.tag() == gimli::DW_TAG_lexical_block {
@@ -186,7 +199,9 @@ impl Speller<'_> {
         let mut parameters = self.parameters(call)?;
         for parameter in &mut parameters {
             let is_deduced = |(_, deduced): &(u32, String)| {
-                parameter.strip_prefix(deduced).is_some_and(|rest| rest.replace(" const", "").trim_matches(['*', '&']).is_empty())
+                parameter
+                    .strip_prefix(deduced)
+                    .is_some_and(|rest| rest.replace(" const", "").trim_matches(['*', '&']).is_empty())
             };
             if let Some((number, deduced)) = deduced.next_if(is_deduced) {
                 let rest = if deduced.ends_with('&') { "&&" } else { &parameter[deduced.len()..] };
@@ -212,8 +227,12 @@ impl Speller<'_> {
                     gimli::DW_TAG_template_type_parameter => arguments.push(self.type_of(&one)?),
                     gimli::DW_TAG_template_value_parameter => {
                         let value = one.attr_value(gimli::DW_AT_const_value).context("it is no number")?;
-                        let value = value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from));
-                        arguments.push(template_text::literal(&self.type_of(&one)?, value.context("it is no number")?));
+                        let value =
+                            value.udata_value().map(i128::from).or(value.sdata_value().map(i128::from));
+                        arguments.push(template_text::literal(
+                            &self.type_of(&one)?,
+                            value.context("it is no number")?,
+                        ));
                     }
                     _ => {}
                 }
@@ -230,8 +249,8 @@ impl Speller<'_> {
     }
 
     fn name(&self, entry: &Entry) -> anyhow::Result<String> {
-    let name = entry.attr_value(gimli::DW_AT_name).context("it has no name")?;
-    Ok(String::from_utf8_lossy(&self.unit.string(name)?).into())
+        let name = entry.attr_value(gimli::DW_AT_name).context("it has no name")?;
+        Ok(String::from_utf8_lossy(&self.unit.string(name)?).into())
     }
 
     fn spend(&mut self, work: usize) -> anyhow::Result<()> {

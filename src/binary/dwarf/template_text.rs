@@ -7,7 +7,8 @@ const MAX_BRACKETS: usize = 256;
 
 /// The name before its last list of template arguments, and those arguments.
 pub fn split(name: &str) -> (&str, Vec<&str>) {
-    let Some(list) = name.strip_suffix('>').filter(|_| !name.ends_with("->") && !name.ends_with("<=>")) else {
+    let Some(list) = name.strip_suffix('>').filter(|_| !name.ends_with("->") && !name.ends_with("<=>"))
+    else {
         return (name, Vec::new());
     };
     let (mut depth, mut end, mut arguments) = (0, list.len(), Vec::new());
