@@ -40,7 +40,6 @@ pub fn counts(
     let numbers_calls = matches!(function.producer, Producer::Gcc(13..));
     let mut found = HashMap::<Place, Evidence>::default();
     let (mut own, mut entries) = (Vec::new(), HashMap::<usize, Option<Sum>>::default());
-    let joins = Joins::of(function, &blocks);
     for (index, block) in blocks.iter().enumerate() {
         own.clear();
         for one in block.code.iter().filter(|one| one.kind != Kind::Padding) {
@@ -77,7 +76,9 @@ pub fn counts(
             // A part that was split off and inlined back has a mark of its own.
             let is_part = |parent| site(parent, mark.position).0 == body;
             if location.offset == 0 && !function.scopes[mark.scope as usize].parent.is_some_and(is_part) {
-                let before = index.checked_sub(1).filter(|_| joins.lies_before_label(mark, block));
+                let precedes_loop =
+                    mark.address == block.start() && starts_own_loop(function, mark.scope, &blocks[index..]);
+                let before = index.checked_sub(1).filter(|_| precedes_loop);
                 let fallen = before.and_then(|before| blocks[before].code.last());
                 let count = fallen.map_or(count, |last| count_at(last.address).min(count));
                 Sum::add(
@@ -96,35 +97,22 @@ pub fn counts(
     Some(Counts { places: counts, entries })
 }
 
-/// Tells on which side of a label the mark of an inlined entry lies, since both have one address.
-struct Joins {
-    /// The target of each jump, and the scope that makes it, sorted.
-    jumps: Vec<(LinkAddress, u32)>,
-    /// The last scope that is inlined into each one, or else itself.
-    last_inner: Vec<u32>,
-}
+/// How many blocks may lie between the start of a loop and the jump that repeats it.
+const LONGEST_LOOP: usize = 32;
 
-impl Joins {
-    fn of(function: &Function, blocks: &[Block]) -> Self {
-        let ends = blocks.iter().filter_map(|block| block.code.last()).filter(|last| !last.kind.is_call());
-        let mut jumps = Vec::from_iter(
-            ends.filter_map(|last| Some((last.target?, function.row_at(last.address)?.scope))),
-        );
-        jumps.sort_unstable();
-        let mut last_inner = Vec::from_iter(0..function.scopes.len() as u32);
-        for (index, scope) in function.scopes.iter().enumerate().rev() {
-            let parent = scope.parent.unwrap_or(0) as usize;
-            last_inner[parent] = last_inner[parent].max(last_inner[index]);
-        }
-        Self { jumps, last_inner }
-    }
-
-    /// It does if the callee jumps there itself, as to a loop that it starts with.
-    fn lies_before_label(&self, mark: &Statement, block: &Block) -> bool {
-        let next = self.jumps.get(self.jumps.partition_point(|jump| *jump < (mark.address, mark.scope)));
-        block.is_fallen_into
-            && next.is_some_and(|jump| *jump <= (mark.address, self.last_inner[mark.scope as usize]))
-    }
+/// Whether the first of `blocks` starts a loop of the inlined `scope`, and not one of its caller. The mark of the
+/// entry then lies before the loop, though both have one address.
+fn starts_own_loop(function: &Function, scope: u32, blocks: &[Block]) -> bool {
+    let is_own = |jump: &Instruction| {
+        function
+            .row_at(jump.address)
+            .is_some_and(|row| function.frames(row).any(|frame| frame.scope == scope))
+    };
+    let ends = blocks.iter().take(LONGEST_LOOP).filter_map(|block| block.code.last());
+    let jumps = ends.filter(|last| last.target.is_some() && !last.kind.is_call());
+    blocks[0].is_fallen_into
+        && blocks[0].jumps_in > 0
+        && jumps.take_while(|jump| is_own(jump)).any(|jump| jump.target == Some(blocks[0].start()))
 }
 
 /// Many C++ templates have a mark at their entry alone. A line of one is taken to run at most once for each entry,
