@@ -122,6 +122,14 @@ fn threads_and_children_exit_and_exec_with_their_own_status() {
 }
 
 #[test]
+fn a_process_that_serves_page_faults_is_left_to_samples_and_not_held_if_that_goes_unseen() {
+    let build = program("watchful", "gcc", &["-g", "-pthread", "-DPAGES_ITSELF"]);
+    let pager = |descriptor| start_until_ready(Command::new(&build).args(["pages_itself", descriptor]));
+    assert_eq!(is_left_to_samples(pager("20"), Refusal::ServesFaults).pauses, 0);
+    survives_traces(pager("500"), 300);
+}
+
+#[test]
 fn a_jvm_runs_on() {
     let mut java = Command::new("java");
     let mut target = start_until_ready(java.arg(project("tests/programs/Busy.java")));

@@ -92,6 +92,7 @@ fn agrees_with_the_cpu(command: &mut Command) {
     let mut tracee = Tracee::new(Running::start(command.stdout(Stdio::null())));
     ptrace::seize(tracee.pid, ptrace::Options::empty()).unwrap();
     let (mut stepped, mut traces, mut early_ends) = (0, 0, BTreeMap::new());
+    let mut extended = 0;
     // The loader reads the time and the CPU's features, which are not the program's doing.
     std::thread::sleep(Duration::from_millis(50));
     while stepped < STEPPED_INSTRUCTIONS || traces < 300 {
@@ -109,10 +110,19 @@ fn agrees_with_the_cpu(command: &mut Command) {
                 assert_eq!(Ok(tracee.visible_branches()), tracee.step(outcome.instructions), "{command:?}");
                 assert_eq!(tracee.interpreter.registers().differences(&tracee.registers()), [""; 0]);
                 stepped += outcome.instructions;
+            } else if traces % 20 == 1 && outcome.early_end.is_none() {
+                // The thread has gone further than the extension does, so its memory would mislead.
+                let (within_pause, real) =
+                    (tracee.visible_branches().len(), tracee.step(outcome.instructions + 600).unwrap());
+                tracee.interpreter.extend(300);
+                let foreseen = tracee.visible_branches();
+                assert!(real.iter().zip(&foreseen).all(|(real, foreseen)| real == foreseen), "{command:?}");
+                extended += foreseen.len() - within_pause;
             }
         }
         ptrace::cont(tracee.pid, None).unwrap();
     }
+    assert!(extended > 0, "no trace of {command:?} went on after its pause");
     let early: u32 = early_ends.values().sum();
     assert!(early * 20 <= traces, "{early} of {traces} traces of {command:?} ended early: {early_ends:?}");
 }

@@ -61,6 +61,10 @@ pub enum Refusal {
     WaitsForSignals,
     #[error("it is sent signals that it ignores, which ptrace would let interrupt its system calls")]
     IgnoredSignals,
+    #[error(
+        "it serves page faults, through userfaultfd or FUSE, so a trace could wait for a thread that is paused"
+    )]
+    ServesFaults,
 }
 
 /// Totals since tracing began.

@@ -9,12 +9,18 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+#ifdef PAGES_ITSELF
+#include <linux/userfaultfd.h>
+#endif
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail(#condition))
 
@@ -99,8 +105,9 @@ static void *only_wait(void *unused) {
 
 static void ignores_a_flood_beside_a_sleeper(void) {
     signal(SIGUSR1, SIG_IGN);
-    flood_with(SIGUSR1);
+    /* Starting a thread blocks every signal for a moment, and then even an ignored one wakes the sleeper. */
     start(only_wait);
+    flood_with(SIGUSR1);
     ready();
     spin(NULL);
 }
@@ -293,6 +300,25 @@ static void loads_a_mode(void) {
     exit(run(2, (char *[]){"watchful", arguments[3], NULL}));
 }
 
+#ifdef PAGES_ITSELF
+/* Fills a page, uses it and evicts it. Whoever else reads it then waits until this thread fills it again.
+ * The second argument is the number for its descriptor. */
+static void pages_itself(void) {
+    int first = syscall(SYS_userfaultfd, geteuid() == 0 ? 0 : UFFD_USER_MODE_ONLY), faults = atoi(arguments[2]);
+    EXPECT(dup2(first, faults) == faults);
+    for (int other = first; other < faults; other++) dup2(1, other);
+    volatile char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct uffdio_range range = {(unsigned long)page, 4096};
+    EXPECT(ioctl(faults, UFFDIO_API, &(struct uffdio_api){UFFD_API}) == 0);
+    EXPECT(ioctl(faults, UFFDIO_REGISTER, &(struct uffdio_register){range, UFFDIO_REGISTER_MODE_MISSING}) == 0);
+    for (ready(); !done; compute(5000)) {
+        EXPECT(ioctl(faults, UFFDIO_ZEROPAGE, &(struct uffdio_zeropage){range}) == 0);
+        for (int i = 0; i < 10000000; i++) ++*page;
+        madvise((void *)page, 4096, MADV_DONTNEED);
+    }
+}
+#endif
+
 static void spins(void) {
     ready();
     spin(NULL);
@@ -305,6 +331,9 @@ int main(int argc, char **argv) {
         MODE(handles_the_quiet_signals), MODE(churns),
         MODE(execs_setuid), MODE(is_setuid), MODE(crowd), MODE(spins), MODE(blocks_briefly_and_waits_unblocked),
         MODE(has_children_beside_a_socket_with_a_timeout), MODE(loads_a_mode),
+#ifdef PAGES_ITSELF
+        MODE(pages_itself),
+#endif
 #ifdef SEES_BLOCKED
         MODE(waits_for_any_signal), MODE(blocks_briefly_and_takes_any_signal), MODE(worker_blocks_all),
         MODE(sets_its_mask_all_the_time),

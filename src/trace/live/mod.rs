@@ -1,10 +1,11 @@
 //! Traces the threads of running processes.
 //!
 //! `vet` admits the process of each thread that a sample finds busy, on a thread of its own since that
-//! reads large files. `pauser` then opens a `window` on the thread whenever its budget allows, and
+//! reads large files. `pauser` then opens a `window` on the thread whenever the `budget` allows, and
 //! `scribe` makes the trace.
 
 mod alarm;
+mod budget;
 mod ledger;
 mod linkage;
 mod pauser;

@@ -12,11 +12,9 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, TryRecvError};
 use lru::LruCache;
 use nix::errno::Errno;
-use nix::time::ClockId;
-use nix::unistd::{SysconfVar, sysconf};
-use procfs::{Current, LoadAverage};
 
 use super::alarm::{Alarm, Suspension};
+use super::budget::{Budget, FAIR_YIELD, RESUME_COST};
 use super::ledger::Ledger;
 use super::linkage::Exposure;
 use super::scribe::{Draft, Scribe};
@@ -27,7 +25,7 @@ use super::undo;
 use super::vet::Process;
 use super::window::{self, Report, Stop, Window};
 use crate::address::Tid;
-use crate::trace::{ATTACHED_BUDGET, Refusal};
+use crate::trace::Refusal;
 
 pub(super) const MAX_THREADS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Windows overlap only while their threads sleep or wait for a CPU. Each holds up to three descriptors.
@@ -36,25 +34,14 @@ const MAX_WINDOWS: usize = 16;
 const FULL_RATE_THREADS: u32 = 8;
 /// The period of a first window that listens for ignored signals before a pause could divert one.
 const LISTENING_PERIOD: Duration = Duration::from_millis(15);
-/// The period of a timer with a breakpoint, which leaves time to check the thread's mask.
-const CHECKING_PERIOD: Duration = Duration::from_micros(400);
+/// The period of a timer with a breakpoint, which leaves time to check the thread's mask. It also serves a
+/// thread with a lower yield than this: on a slow host, a stop can come so late that it looks like a second firing.
+const LONG_PERIOD: Duration = Duration::from_micros(400);
+const GOOD_YIELD: f64 = 0.8;
 /// After this many breakpoint hits in a row, a thread is taken to set its mask all the time.
 const MAX_CUT_OFFS: u32 = 16;
 /// A window outlasts a short sleep, or the start of each burst of work would never be traced.
 const WINDOW_LIFE: Duration = Duration::from_millis(50);
-/// What a thread loses, beyond the pause, to one timer interrupt and to being set going again.
-/// Measured in a virtual machine, where both are dearest.
-const INTERRUPT_COST: Duration = Duration::from_micros(15);
-const RESUME_COST: Duration = Duration::from_micros(30);
-/// What else it loses to each trace, as to cold caches: the gap between the reckoned and the felt cost.
-const AFTERMATH: Duration = Duration::from_micros(130);
-/// More than our own work for one pause. The rest was done while no thread was busy.
-const GREATEST_WORK: Duration = Duration::from_millis(1);
-
-/// Where fewer pauses than this give a trace, as in a thread that lives in the kernel, up to
-/// [`ATTACHED_BUDGET`] of the budget shrinks in proportion. Finding such a thread awake costs it too.
-const FAIR_YIELD: f64 = 0.5;
-const LEAST_SHARE_OF_BUDGET: f64 = 0.25;
 
 /// Why a shift ended.
 pub(super) enum Shift {
@@ -74,8 +61,7 @@ struct Pause {
 }
 
 pub(super) struct Pauser {
-    /// The time that a thread may lose, as a share of its CPU time.
-    budget: f64,
+    budget: Budget,
     admitted: Receiver<(Task, Arc<Process>)>,
     scribe: Scribe,
     ledger: Ledger,
@@ -86,13 +72,6 @@ pub(super) struct Pauser {
     windows: Vec<(Window, Instant)>,
     /// No thread is looked at before this.
     next_look: Instant,
-    /// What a thread loses to one pause, averaged over the last few dozen.
-    mean_cost: Duration,
-    /// The share of the last dozen pauses or so that gave a trace.
-    recent_yield: f64,
-    /// The tracing thread's CPU time at the last pause.
-    worked: Duration,
-    cpus: i64,
     random: u64,
 }
 
@@ -104,7 +83,7 @@ impl Pauser {
         ledger: Ledger,
     ) -> Self {
         Self {
-            budget,
+            budget: Budget::new(budget),
             admitted,
             scribe,
             ledger,
@@ -112,17 +91,13 @@ impl Pauser {
             queue: BTreeSet::new(),
             windows: Vec::new(),
             next_look: Instant::now(),
-            mean_cost: Duration::from_micros(300),
-            recent_yield: FAIR_YIELD,
-            worked: Duration::ZERO,
-            cpus: sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1),
             random: 0,
         }
     }
 
     /// Traces until the calling thread has to exit.
     pub fn shift(&mut self) -> nix::Result<Shift> {
-        self.worked = Duration::ZERO;
+        self.budget.begin_shift();
         let end = self.work(Alarm::for_this_thread()?);
         // A thread that has stopped by now may need more than the kernel's detaching.
         while let Report::Stopped(tid, code) = window::peek(false) {
@@ -145,7 +120,8 @@ impl Pauser {
             if self.windows.is_empty() {
                 alarm.set(None)?;
                 // Waiting on the channel would yield the CPU first, which costs the next wake-up its promptness.
-                std::thread::sleep(wait.min(self.interval().clamp(LONGEST_WAIT / 2, LONGEST_WAIT * 10)));
+                let nap = self.budget.interval(FAIR_YIELD).clamp(LONGEST_WAIT / 2, LONGEST_WAIT * 10);
+                std::thread::sleep(wait.min(nap));
             } else {
                 if !wait.is_zero() {
                     alarm.set(Some(wait.min(LONGEST_WAIT)))?;
@@ -173,9 +149,8 @@ impl Pauser {
     }
 
     /// The CPU time between two pauses of a thread.
-    fn interval(&self) -> Duration {
-        let share = (self.recent_yield / FAIR_YIELD).clamp(LEAST_SHARE_OF_BUDGET, 1.0);
-        self.mean_cost.div_f64(self.budget - self.budget.min(ATTACHED_BUDGET) * (1.0 - share))
+    fn interval(&self, tid: Tid) -> Duration {
+        self.budget.interval(self.threads.peek(&tid).map_or(FAIR_YIELD, |thread| thread.recent_yield))
     }
 
     fn admit(&mut self, task: Task, process: Arc<Process>) {
@@ -214,14 +189,15 @@ impl Pauser {
     }
 
     fn look_at(&mut self, tid: Tid) {
-        let interval = self.interval();
+        let interval = self.interval(tid);
         let Some(thread) = self.threads.peek_mut(&tid) else { return };
         thread.due = None;
         let next = thread.look(interval);
-        let share = interval / FULL_RATE_THREADS;
+        let (share, least) =
+            (self.budget.interval(FAIR_YIELD) / FULL_RATE_THREADS, self.budget.mean_cost * 2);
         let gap = match next {
-            Next::Pause { .. } if thread.owed > 1 => self.mean_cost * 2,
-            Next::Pause { .. } => (share * thread.burst(interval)).max(self.mean_cost * 2),
+            Next::Pause { .. } if thread.owed > 1 => least,
+            Next::Pause { .. } => (share * thread.burst(interval)).max(least),
             _ => share / 8,
         };
         self.next_look = Instant::now() + gap.clamp(PERIOD * 2, WINDOW_LIFE);
@@ -240,7 +216,8 @@ impl Pauser {
             Exposure::After(address) if signal != GLIBC_SIGNAL => Some(address),
             _ => None,
         };
-        let usual = if breakpoint.is_some() { CHECKING_PERIOD } else { PERIOD };
+        let usual =
+            if breakpoint.is_some() || thread.recent_yield < GOOD_YIELD { LONG_PERIOD } else { PERIOD };
         let period = if thread.pauses == 0 && thread.shields_sleepers() { LISTENING_PERIOD } else { usual };
         self.scribe.prepare(thread.process.space);
         let timer = Timer::start(thread.task, signal, period, breakpoint);
@@ -265,7 +242,7 @@ impl Pauser {
         if was_cut_off && thread.cut_offs >= MAX_CUT_OFFS {
             self.refuse(tid, Refusal::WaitsForSignals);
         } else {
-            self.schedule(tid, self.interval());
+            self.schedule(tid, self.interval(tid));
         }
     }
 
@@ -293,7 +270,7 @@ impl Pauser {
             let expired = used > WINDOW_LIFE / 2
                 || !window.task.status().is_some_and(|status| status.runnable && status.traced);
             if expired {
-                self.mean_cost += INTERRUPT_COST * window.timer.interrupts(used) / 32;
+                self.budget.charge_interrupts(window.timer.interrupts(used));
             }
             expired
         })
@@ -315,7 +292,7 @@ impl Pauser {
         let closed = window.close(stop);
         let (served, span) = (noticed.elapsed(), window.timer.started.elapsed());
         let Window { task, times_before, .. } = window;
-        let interrupts = INTERRUPT_COST * window.timer.interrupts(used);
+        let interrupts = window.timer.interrupts(used);
         drop(window);
 
         let Some((times, thread)) = times.zip(self.threads.peek(&former)).filter(|_| !execs) else {
@@ -327,21 +304,13 @@ impl Pauser {
         let slept = task.status().is_none_or(|status| status.sleeps > thread.status.sleeps + 1);
         let busy = used + times.waited.saturating_sub(times_before.waited);
         let length = if slept { served + RESUME_COST } else { served.max(span.saturating_sub(busy)) };
-        let cost = length + interrupts + RESUME_COST + AFTERMATH + self.displaced(served);
+        let cost = self.budget.charge_pause(length, served, interrupts);
         self.settle(tid, Pause { stop, length, cost, at: times.run }, draft);
         match refusal {
             Some(refusal) => self.refuse(tid, refusal),
             None => self.schedule_next_pause(tid),
         }
         closed
-    }
-
-    /// Our own work since the last pause, beyond the time `served` in this one, if no CPU is free for it.
-    fn displaced(&mut self, served: Duration) -> Duration {
-        let now = ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from);
-        let work = now.saturating_sub(std::mem::replace(&mut self.worked, now) + served);
-        let is_crowded = LoadAverage::current().is_ok_and(|load| i64::from(load.cur) > self.cpus);
-        if is_crowded { work.min(GREATEST_WORK) } else { Duration::ZERO }
     }
 
     /// Does what a stop calls for, while the thread is held. It has `used` so much CPU time in the window.
@@ -373,11 +342,9 @@ impl Pauser {
 
     /// Charges a thread for a pause, and hands on the trace that it gave.
     fn settle(&mut self, tid: Tid, pause: Pause, draft: Option<Draft>) {
-        self.mean_cost = (self.mean_cost * 31 + pause.cost) / 32;
-        self.recent_yield += (f64::from(draft.is_some()) - self.recent_yield) / 8.0;
-        let interval = self.interval();
+        let interval = self.interval(tid);
         let Some(thread) = self.threads.peek_mut(&tid) else { return };
-        thread.charge(pause.at, interval);
+        thread.charge(pause.at, interval, draft.is_some());
         // After a stop for any other reason, the next trace stands for this time too.
         let run = if pause.stop == Stop::Timer { thread.account(pause.at) } else { Duration::ZERO };
         let burst_end = thread.pauses + u64::from(thread.owed);
@@ -396,7 +363,8 @@ impl Pauser {
             let now = Instant::now();
             self.enqueue(tid, self.queue.first().map_or(now, |&(due, _)| due.min(now)) - PERIOD);
         } else {
-            self.schedule(tid, (self.interval() * thread.burst(self.interval())).saturating_sub(PERIOD));
+            let interval = self.interval(tid);
+            self.schedule(tid, (interval * thread.burst(interval)).saturating_sub(PERIOD));
         }
     }
 

@@ -15,6 +15,9 @@ use crate::trace::{End, MAX_STACK_BYTES, Stack, Trace};
 const MEDIAN_PAUSE: Duration = Duration::from_micros(185);
 /// Shorter traces would be mostly overhead. The upper limit is also the limit on the work of any pause.
 const LENGTHS: RangeInclusive<u32> = 2800..=7500;
+/// How much further a trace may go once its thread runs again. More gained nothing: it would favour the code
+/// that needs few pages.
+const EXTENSION: u32 = 3000;
 /// What a CPU takes over the longest trace. It keeps weights in the scale of nanoseconds.
 const TYPICAL_CYCLES: f64 = 2500.0;
 /// The most by which a trace that is quick, or ends early, outweighs a typical one.
@@ -72,6 +75,10 @@ impl Scribe {
 
     /// Hands on the last draft, which stands for `run` of CPU time.
     pub fn deliver(&mut self, draft: Draft, run: Duration, second_half: bool) {
+        // A stack belongs to the trace's end, and can only be copied during the pause.
+        if draft.early_end.is_none() && self.stack.is_none() {
+            self.interpreter.extend(EXTENSION);
+        }
         let (confirmed, cycles) = (self.interpreter.confirm(), self.interpreter.estimate_cycles());
         let branches = if confirmed { self.interpreter.branches() } else { &[] };
         self.ledger.trace(branches.len(), if confirmed { draft.early_end } else { Some(End::CodeChanged) });

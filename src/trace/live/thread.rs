@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::budget::FAIR_YIELD;
 use super::linkage::Exposure;
 use super::task::{Clock, Signals, Status, Task, signals};
 use super::timer::{GLIBC_SIGNAL, Timer};
@@ -50,6 +51,8 @@ pub(super) struct Thread {
     pub cut_offs: u32,
     /// The pauses that it has had.
     pub pauses: u64,
+    /// The share of the last dozen or so that gave a trace.
+    pub recent_yield: f64,
     /// The pauses of its current burst that are still to come.
     pub owed: u32,
     pub status: Status,
@@ -78,6 +81,7 @@ impl Thread {
             blocks_briefly: false,
             cut_offs: 0,
             pauses: 0,
+            recent_yield: FAIR_YIELD,
             owed: 0,
             status: Status::default(),
             status_at: Duration::ZERO,
@@ -246,8 +250,9 @@ impl Thread {
     }
 
     /// Charges it for a pause at CPU time `run`.
-    pub fn charge(&mut self, run: Duration, interval: Duration) {
+    pub fn charge(&mut self, run: Duration, interval: Duration, gave_trace: bool) {
         self.pauses += 1;
+        self.recent_yield += (f64::from(gave_trace) - self.recent_yield) / 8.0;
         self.cut_offs = 0;
         self.owed = self.owed.saturating_sub(1);
         // Credit is not saved up beyond one burst.

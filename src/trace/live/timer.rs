@@ -30,7 +30,8 @@ pub(super) struct Timer {
 }
 
 impl Timer {
-    /// It is mute at first, and runs `until` the thread gets there. Fails without a refusal if the thread has gone.
+    /// It is mute at first. If it is to run `until` the thread gets somewhere it starts now, and else when it is
+    /// unmuted. Fails without a refusal if the thread has gone.
     pub fn start(
         task: Task,
         signal: libc::c_int,
@@ -45,20 +46,22 @@ impl Timer {
             .transpose()?;
         let clock = clock(task, signal, period, breakpoint.as_ref()).map_err(or_gone(Refusal::NoTimer))?;
         let started = Instant::now();
-        // SAFETY: the descriptors are open perf events. If one fails to start, the window expires.
-        unsafe {
-            match &breakpoint {
-                Some(breakpoint) => ioctls::REFRESH(breakpoint.as_raw_fd(), 1),
-                None => ioctls::ENABLE(clock.as_raw_fd(), 0),
-            }
-        };
+        if let Some(breakpoint) = &breakpoint {
+            // SAFETY: the descriptor is an open perf event. If it fails to start, the window expires.
+            unsafe { ioctls::REFRESH(breakpoint.as_raw_fd(), 1) };
+        }
         Ok(Self { started, period, signal, clock, breakpoint })
     }
 
     /// Lets it send its signal.
-    pub fn unmute(&self) {
+    pub fn unmute(&mut self) {
         // SAFETY: this request reads and writes none of our memory.
         unsafe { libc::fcntl(self.clock.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC) };
+        if self.breakpoint.is_none() {
+            self.started = Instant::now();
+            // SAFETY: the descriptor is an open perf event. If it fails to start, the window expires.
+            unsafe { ioctls::ENABLE(self.clock.as_raw_fd(), 0) };
+        }
     }
 
     pub fn stop(&self) {

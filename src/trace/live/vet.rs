@@ -24,6 +24,8 @@ const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 const FIRST_REVIEW: Duration = Duration::from_millis(20);
 const LAST_REVIEW: Duration = Duration::from_secs(5);
 const MAX_THREADS_LOOKED_AT: usize = 128;
+/// The lowest are listed first, and a program opens what it serves before it takes connections.
+const MAX_DESCRIPTORS_LOOKED_AT: usize = 256;
 
 /// A process that may be traced, for as long as it runs this executable.
 pub(super) struct Process {
@@ -106,9 +108,12 @@ impl Vetter {
             return Some(Err(Refusal::Privileged));
         }
         let (status, maps) = (task.status()?, host::maps(task.tid));
-        let linkage = self.reader.linkage(task, &status, &maps)?;
+        let linkage = self.reader.linkage(task, &status, &maps, known.map(|process| process.linkage()))?;
         if linkage.has_sanitizer || maps.iter().any(belongs_to_a_sanitizer) {
             return Some(Err(Refusal::Sanitizer));
+        }
+        if serves_faults(task) {
+            return Some(Err(Refusal::ServesFaults));
         }
         let space = foldhash::quality::FixedState::default().hash_one((executable, maps.first()?.start));
         let process = known.filter(|process| process.space == space).cloned().unwrap_or_else(|| {
@@ -127,6 +132,16 @@ impl Vetter {
 fn belongs_to_a_sanitizer(mmap: &Mmap) -> bool {
     [0x7fff_7000, 0x5000_0000_0000, 0x6000_0000_0000].contains(&mmap.start)
         || is_named(&mmap.file.path, &["libasan.", "liblsan.", "libtsan.", "libclang_rt."])
+}
+
+/// Reading a page can wait for whoever fills it, and only SIGKILL ends that wait.
+fn serves_faults(task: Task) -> bool {
+    let descriptors =
+        task.path("fd").read_dir().into_iter().flatten().flatten().take(MAX_DESCRIPTORS_LOOKED_AT);
+    let mut files = descriptors.filter_map(|descriptor| descriptor.path().read_link().ok());
+    files.any(|file| {
+        ["anon_inode:[userfaultfd]", "/dev/fuse"].iter().any(|server| file.as_os_str() == *server)
+    })
 }
 
 fn has_sleepers(task: Task) -> bool {

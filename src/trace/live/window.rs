@@ -65,7 +65,7 @@ fn wait(kind: libc::idtype_t, id: u32, flags: libc::c_int) -> nix::Result<(i32, 
 
 impl Window {
     /// Fails without a refusal if the thread has gone.
-    pub fn open(task: Task, clock: Clock, timer: Timer) -> Result<Self, Option<Refusal>> {
+    pub fn open(task: Task, clock: Clock, mut timer: Timer) -> Result<Self, Option<Refusal>> {
         let times_before = clock.read().ok_or(None)?;
         ptrace::seize(task.raw(), Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD).map_err(
             |error| {

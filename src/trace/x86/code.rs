@@ -11,8 +11,6 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, InstructionInf
 
 use super::decode::{Detail, Op, decode};
 use super::memory::{Memory, PAGE, page_of, read_target};
-
-use crate::address::Tid;
 use crate::trace::End;
 
 const MAX_INSTRUCTION: usize = 15;
@@ -112,12 +110,17 @@ impl Code {
 
     /// The block at `address`. `after` is the block before it, and whether that one took its branch.
     #[inline(always)]
-    pub fn block_at(&mut self, tid: Tid, address: u64, after: Option<(u32, bool)>) -> Result<u32, End> {
+    pub fn block_at(
+        &mut self,
+        memory: &Memory,
+        address: u64,
+        after: Option<(u32, bool)>,
+    ) -> Result<u32, End> {
         let guess = after.map(|(before, taken)| self.blocks[before as usize].successors[usize::from(taken)]);
         let id = match guess {
             Some(id) if self.blocks[id as usize].start == address && address != DROPPED => id,
             _ => {
-                let id = self.find_or_decode(tid, address)?;
+                let id = self.find_or_decode(memory, address)?;
                 if let Some((before, taken)) = after {
                     self.blocks[before as usize].successors[usize::from(taken)] = id;
                 }
@@ -133,14 +136,14 @@ impl Code {
     }
 
     #[inline(never)]
-    fn find_or_decode(&mut self, tid: Tid, start: u64) -> Result<u32, End> {
+    fn find_or_decode(&mut self, memory: &Memory, start: u64) -> Result<u32, End> {
         if let Some(&id) = self.by_start.get(&start) {
             return Ok(id);
         }
         let first_op = self.ops.len();
         let (mut last, mut end) = (start, start);
         while self.ops.len() - first_op < MAX_BLOCK && page_of(end) == page_of(start) {
-            let instruction = match self.instruction_at(tid, end) {
+            let instruction = match self.instruction_at(memory, end) {
                 Ok(instruction) => instruction,
                 Err(end) if self.ops.len() == first_op => return Err(end),
                 Err(_) => break,
@@ -159,21 +162,21 @@ impl Code {
         self.blocks.push(Block { start, last, end, first_op, length, successors: [id; 2], trace: 0 });
         self.by_start.insert(start, id);
         for page in page_of(start)..=page_of(end - 1) {
-            self.page(tid, page)?.blocks.push(id);
+            self.page(memory, page)?.blocks.push(id);
         }
         Ok(id)
     }
 
-    fn instruction_at(&mut self, tid: Tid, address: u64) -> Result<Instruction, End> {
+    fn instruction_at(&mut self, memory: &Memory, address: u64) -> Result<Instruction, End> {
         // Before BMI1 and LZCNT, the CPU runs `tzcnt` as `bsf` and `lzcnt` as `bsr`.
         let options = if is_x86_feature_detected!("bmi1") { 0 } else { DecoderOptions::NO_MPFX_0FBC }
             | if is_x86_feature_detected!("lzcnt") { 0 } else { DecoderOptions::NO_MPFX_0FBD };
         let mut bytes = [0; MAX_INSTRUCTION];
         let offset = address as usize % PAGE;
         let mut length = MAX_INSTRUCTION.min(PAGE - offset);
-        bytes[..length].copy_from_slice(&self.page(tid, page_of(address))?.bytes[offset..offset + length]);
+        bytes[..length].copy_from_slice(&self.page(memory, page_of(address))?.bytes[offset..offset + length]);
         if length < MAX_INSTRUCTION
-            && let Ok(next) = self.page(tid, page_of(address) + 1)
+            && let Ok(next) = self.page(memory, page_of(address) + 1)
         {
             bytes[length..].copy_from_slice(&next.bytes[..MAX_INSTRUCTION - length]);
             length = MAX_INSTRUCTION;
@@ -187,11 +190,12 @@ impl Code {
         if instruction.is_invalid() || disputed { Err(End::UnsupportedInstruction) } else { Ok(instruction) }
     }
 
-    fn page(&mut self, tid: Tid, page: u64) -> Result<&mut Page, End> {
+    fn page(&mut self, memory: &Memory, page: u64) -> Result<&mut Page, End> {
         use std::collections::hash_map::Entry;
         Ok(match self.pages.entry(page) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
+                let tid = memory.source()?;
                 let mut bytes = self.spare_pages.pop().unwrap_or_else(|| Box::new([0; PAGE]));
                 read_target(tid, page * PAGE as u64, &mut *bytes)?;
                 entry.insert(Page { bytes, blocks: Vec::new() })

@@ -1,6 +1,7 @@
 //! A private copy of the pages that one trace touches. Writes go to the copy alone.
 //!
-//! `process_vm_readv` refuses device mappings and pages that the thread itself could not read.
+//! `process_vm_readv` refuses device mappings and pages that the thread itself could not read. No page is
+//! copied ahead of need: the thread may have evicted it, and be the one that must supply it again.
 
 use std::io::IoSliceMut;
 
@@ -11,7 +12,7 @@ use crate::address::Tid;
 use crate::trace::End;
 
 pub(super) const PAGE: usize = 4096;
-/// The pages that one trace may copy, at about 1.3 µs each.
+/// The pages that one trace may copy, at 1 to 4 µs each.
 const MAX_PAGES: usize = 128;
 const RECENT_SLOTS: usize = 256;
 const NO_PAGE: u64 = u64::MAX;
@@ -33,6 +34,7 @@ pub(super) struct Memory {
     /// Where the latest access was, for the estimate of time.
     pub last_address: u64,
     tid: Tid,
+    is_sealed: bool,
     /// Room for [`MAX_PAGES`] copies.
     bytes: Box<[u8]>,
     /// Where each copied page starts in `bytes`.
@@ -48,6 +50,7 @@ impl Memory {
         Self {
             last_address: 0,
             tid: Tid::default(),
+            is_sealed: false,
             // Not zero, so that the pages are faulted in now and not during a pause.
             bytes: vec![1; MAX_PAGES * PAGE].into(),
             copies: HashMap::default(),
@@ -58,10 +61,20 @@ impl Memory {
 
     /// Forgets every copy, and reads from `tid` from now on.
     pub fn reset(&mut self, tid: Tid) {
-        self.tid = tid;
+        (self.tid, self.is_sealed) = (tid, false);
         self.copies.clear();
         self.unknown.clear();
         self.recent.fill((NO_PAGE, 0));
+    }
+
+    /// Reads nothing more, since the thread runs again and its memory moves on.
+    pub fn seal(&mut self) {
+        self.is_sealed = true;
+    }
+
+    /// The thread to read from, unless the copy is sealed.
+    pub fn source(&self) -> Result<Tid, End> {
+        if self.is_sealed { Err(End::WorkLimit) } else { Ok(self.tid) }
     }
 
     pub fn tid(&self) -> Tid {
@@ -169,22 +182,22 @@ impl Memory {
     }
 
     fn copy_of(&mut self, page: u64) -> Result<usize, End> {
-        let recent = &mut self.recent[page as usize % RECENT_SLOTS];
-        if recent.0 == page {
-            return Ok(recent.1);
+        let slot = page as usize % RECENT_SLOTS;
+        if self.recent[slot].0 == page {
+            return Ok(self.recent[slot].1);
         }
         let start = match self.copies.get(&page) {
             Some(&start) => start,
             None => {
-                let start = self.copies.len() * PAGE;
+                let (tid, start) = (self.source()?, self.copies.len() * PAGE);
                 let room = self.bytes.get_mut(start..start + PAGE).ok_or(End::WorkLimit)?;
-                read_target(self.tid, page * PAGE as u64, room)?;
+                read_target(tid, page * PAGE as u64, room)?;
                 self.copies.insert(page, start);
                 start
             }
         };
         if !self.unknown.contains_key(&page) {
-            *recent = (page, start);
+            self.recent[slot] = (page, start);
         }
         Ok(start)
     }

@@ -148,6 +148,25 @@ impl Interpreter {
         Outcome { instructions: path.addresses.len() as u32, early_end }
     }
 
+    /// Takes a trace that ran its whole length further, by up to `length`, until it needs a page that it
+    /// has not copied. The thread may be running again.
+    pub fn extend(&mut self, length: u32) {
+        let (machine, path) = (&mut self.machine, &mut self.path);
+        let Some((_, code)) = self.spaces.iter_mut().next().filter(|_| path.branches.len() < MAX_BRANCHES)
+        else {
+            return;
+        };
+        let before = (path.branches.len(), path.blocks.len(), path.addresses.len(), machine.string_bytes);
+        machine.memory.seal();
+        // The code before a system call would get more than its share, if traces were drawn out to reach it.
+        if machine.run(code, length, MAX_BRANCHES, path).is_err_and(|end| end != End::WorkLimit) {
+            path.branches.truncate(before.0);
+            path.blocks.truncate(before.1);
+            path.addresses.truncate(before.2);
+            machine.string_bytes = before.3;
+        }
+    }
+
     /// The cycles that the CPU is estimated to take over the last trace. Ask once for each trace.
     pub fn estimate_cycles(&mut self) -> f64 {
         let Some((_, code)) = self.spaces.iter().next() else { return 0.0 };
@@ -179,7 +198,7 @@ impl Interpreter {
         &self.path.branches
     }
 
-    /// The registers at the end of the last trace.
+    /// The registers at the end of the last trace, if it has not been extended.
     pub fn registers(&self) -> &Registers {
         &self.machine.registers
     }
@@ -205,10 +224,13 @@ impl Interpreter {
 
 impl Machine {
     fn run(&mut self, code: &mut Code, length: u32, branches: usize, path: &mut Path) -> Result<(), End> {
-        let already_decoded = code.ops.len();
+        let all_work = |path: &Path, memory: &Memory, code: &Code| {
+            path.addresses.len() + memory.pages_copied() * PAGE_WORK + code.ops.len() * DECODE_WORK
+        };
+        let earlier_work = all_work(path, &self.memory, code);
         let mut after = None;
         loop {
-            let id = code.block_at(self.memory.tid(), self.registers.ip, after)?;
+            let id = code.block_at(&self.memory, self.registers.ip, after)?;
             let block = code.blocks[id as usize];
             (self.registers.ip, self.jump) = (block.end, None);
             for (op, detail) in code.ops[block.ops()].iter().zip(&code.details[block.ops()]) {
@@ -227,9 +249,7 @@ impl Machine {
             }
             after = Some((id, self.jump.is_some()));
             path.blocks.extend(after);
-            let work = path.addresses.len()
-                + self.memory.pages_copied() * PAGE_WORK
-                + (code.ops.len() - already_decoded) * DECODE_WORK;
+            let work = all_work(path, &self.memory, code) - earlier_work;
             if let Some(target) = self.jump {
                 self.registers.ip = target;
                 path.branches.push(Branch { from: RuntimeAddress(block.last), to: RuntimeAddress(target) });
