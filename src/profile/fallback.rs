@@ -98,7 +98,7 @@ impl<'a> Fallbacks<'a> {
             .inlined
             .iter()
             .filter(|((_, callee), _)| !self.called.contains(&(name.clone(), callee.clone())));
-        let inlined = kept.map(|(call, callee)| (call.clone(), self.copy(&call.1, callee))).collect();
+        let inlined = kept.map(|(call, callee)| (call.clone(), self.copy(&call.1, callee).into())).collect();
         Body { lines: body.lines.clone(), inlined, ..*body }
     }
 }

@@ -354,7 +354,7 @@ impl<'a> Builder<'a> {
                 caller.total = caller.total.saturating_add(body.total);
                 match caller.inlined.get_mut(&(location, name.clone())) {
                     Some(other_copy) => other_copy.add(&body),
-                    None => _ = caller.inlined.insert((location, name), body),
+                    None => _ = caller.inlined.insert((location, name), body.into()),
                 }
             }
         }

@@ -42,8 +42,9 @@ pub struct Body {
     pub total: u64,
     /// Its own locations.
     pub lines: BTreeMap<Location, Line>,
-    /// Its inlined callees, by the call's location and the callee's name.
-    pub inlined: BTreeMap<(Location, Name), Body>,
+    /// Its inlined callees, by the call's location and the callee's name. Most maps hold one callee, and have room for
+    /// eleven, hence the box.
+    pub inlined: BTreeMap<(Location, Name), Box<Body>>,
     /// The checksum of its control flow, in a probe-based profile.
     pub checksum: u64,
     /// LLVM's context attributes: [`Self::WAS_INLINED`] and its like, or-ed.
