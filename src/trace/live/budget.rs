@@ -23,6 +23,8 @@ const RECORDER_COST: f64 = 0.003;
 const REMEMBERED_PAUSES: u32 = 32;
 const ASSUMED_PAUSES: u32 = 3;
 const ASSUMED_COST: Duration = Duration::from_micros(400);
+/// A pause this dear says nothing of the next ones, however early it comes.
+const STALL: Duration = Duration::from_millis(5);
 
 /// Where fewer pauses than this give a trace, as in a thread that lives in the kernel, up to
 /// [`ATTACHED_BUDGET`] of the budget shrinks in proportion. Finding such a thread awake costs it too.
@@ -84,7 +86,7 @@ impl Budget {
     }
 
     fn remember(&mut self, cost: Duration, is_crowded: bool) {
-        self.pauses = (self.pauses + 1).min(REMEMBERED_PAUSES);
+        self.pauses = if cost > STALL { REMEMBERED_PAUSES } else { (self.pauses + 1).min(REMEMBERED_PAUSES) };
         self.mean_cost = (self.mean_cost * (self.pauses - 1) + cost) / self.pauses;
         self.crowding += (f64::from(is_crowded) - self.crowding) / f64::from(self.pauses);
     }
@@ -104,6 +106,18 @@ mod tests {
     #[test]
     fn dear_pauses_are_within_a_fifth_of_the_budget_after_eight() {
         assert!(spending(8, false, 1.0) <= 0.012);
+    }
+
+    #[test]
+    fn a_stall_in_the_first_pause_is_paid_for_once() {
+        let (mut budget, stall) = (Budget::new(0.01), Duration::from_millis(100));
+        let costs = std::iter::once(stall).chain([ASSUMED_COST; 300]);
+        let paid = costs.map(|cost| {
+            budget.remember(cost, false);
+            budget.mean_cost.saturating_sub(ASSUMED_COST)
+        });
+        let paid = paid.sum::<Duration>();
+        assert!(paid.abs_diff(stall) < stall / 10, "{paid:?}");
     }
 
     #[test]

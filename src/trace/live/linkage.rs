@@ -1,7 +1,6 @@
 //! What the symbols of a process's files say about its use of signals and of ptrace.
 
 use std::fs::File;
-use std::hash::BuildHasher;
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -50,8 +49,6 @@ pub(super) struct Linkage {
     may_wait: bool,
     set_mask: Option<RuntimeAddress>,
     library_code: u64,
-    /// A hash of the mappings of code that were read.
-    code: u64,
 }
 
 impl Linkage {
@@ -126,28 +123,13 @@ impl Reader {
         Self(LruCache::new(MAX_FILES))
     }
 
-    /// `maps` are the mappings of the process of `task`, read after its `status`. What was found
-    /// `before` holds while the same code is mapped.
-    pub fn linkage(
-        &mut self,
-        task: Task,
-        status: &Status,
-        maps: &[Mmap],
-        before: Option<Linkage>,
-    ) -> Option<Linkage> {
-        let code = Vec::from_iter(maps.iter().filter(|mmap| mmap.executable && mmap.file.inode != 0));
-        let places = Vec::from_iter(
-            code.iter().map(|mmap| (mmap.start, mmap.offset, mmap.file.inode, &mmap.file.path)),
-        );
-        let (hash, library_code) =
-            (foldhash::quality::FixedState::default().hash_one(places), status.library_code);
-        if let Some(before) = before.filter(|before| before.code == hash) {
-            return Some(Linkage { library_code, ..before });
-        }
+    /// `maps` are the mappings of the process of `task`, read after its `status`.
+    pub fn linkage(&mut self, task: Task, status: &Status, maps: &[Mmap]) -> Option<Linkage> {
         let (root, link) = (Root::of_process(task.tid.0).ok()?, task.path("exe"));
         let executable = link.read_link().ok()?;
         // Its code may have been moved to huge pages, where no mapping names it.
         let own = self.facts(Root::Own.open(&link).ok(), &executable, Some(&root));
+        let code = Vec::from_iter(maps.iter().filter(|mmap| mmap.executable && mmap.file.inode != 0));
         let (mut files, mut set_mask) = (vec![own], None);
         for mappings in code.chunk_by(|a, b| a.file.path == b.file.path) {
             let facts = if mappings[0].file.path == executable {
@@ -162,15 +144,8 @@ impl Reader {
         // Many libraries switch contexts, but only one that also waits is likely to give them masks of their own.
         let set_mask = set_mask.filter(|_| !files.iter().any(|file| file.may_wait && file.switches_contexts));
         let uses_glibc = code.iter().any(|mmap| is_named(&mmap.file.path, &GLIBC));
-        let may_wait = files.iter().any(|file| file.may_wait);
-        Some(Linkage {
-            has_sanitizer: own.has_sanitizer,
-            uses_glibc,
-            may_wait,
-            set_mask,
-            library_code,
-            code: hash,
-        })
+        let (may_wait, library_code) = (files.iter().any(|file| file.may_wait), status.library_code);
+        Some(Linkage { has_sanitizer: own.has_sanitizer, uses_glibc, may_wait, set_mask, library_code })
     }
 
     fn library(&mut self, task: Task, root: &Root, mmap: &Mmap) -> Facts {

@@ -108,7 +108,7 @@ impl Vetter {
             return Some(Err(Refusal::Privileged));
         }
         let (status, maps) = (task.status()?, host::maps(task.tid));
-        let linkage = self.reader.linkage(task, &status, &maps, known.map(|process| process.linkage()))?;
+        let linkage = self.reader.linkage(task, &status, &maps)?;
         if linkage.has_sanitizer || maps.iter().any(belongs_to_a_sanitizer) {
             return Some(Err(Refusal::Sanitizer));
         }
