@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use cpp_demangle::DemangleOptions;
 
 /// A short symbol can expand exponentially. One that passes this length stays mangled.
-const MAX_BYTES: usize = 16 << 10;
+pub(super) const MAX_BYTES: usize = 16 << 10;
 
 /// The function's qualified name, without parameters, return type, hash or a compiler's suffix such as
 /// `.cold`, `.llvm.1` or `.__uniq.1`. Overloads therefore share a name.

@@ -30,9 +30,16 @@ static long twice(const char *const *words, unsigned short count) {
     return first(**words) + second(1) + third(2);
 }
 
+#define BOTH(x) ([&](long a) { return a + x; }(1) + [&](long a) { return a * x; }(2))
+
+static long numbered(long x) {
+    auto never = [](auto a) { return a; };
+    return BOTH(x);
+}
+
 long visible(const long &seed) {
     Row<unsigned long, 2> row{};
-    return row.count([&](const auto &item) { return item > 0u + seed; }) + (row < row);
+    return row.count([&](const auto &item) { return item > 0u + seed; }) + (row < row) + numbered(seed);
 }
 
 int main(int count, char **arguments) {

@@ -26,7 +26,7 @@ pub struct Declarations<'a> {
     paths: HashMap<(*const DwarfFile, u64, u32), Option<Arc<str>>>,
     /// By file and unit.
     landmarks: HashMap<(*const DwarfFile, u64), Landmarks>,
-    spellings: HashMap<(*const DwarfFile, u64), Spellings>,
+    spellings: Spellings,
 }
 
 impl<'a> Declarations<'a> {
@@ -37,7 +37,7 @@ impl<'a> Declarations<'a> {
             by_entry: HashMap::default(),
             paths: HashMap::default(),
             landmarks: HashMap::default(),
-            spellings: HashMap::default(),
+            spellings: Spellings::default(),
         }
     }
 
@@ -93,8 +93,7 @@ impl<'a> Declarations<'a> {
                 }
                 if self.is_of_lto && found.linkage_name.is_none() && unit.language() == Language::Cpp {
                     let landmarks = self.landmarks.entry((file, unit.extent.start)).or_default();
-                    let spellings = self.spellings.entry((file, unit.extent.start)).or_default();
-                    found.qualified_name = spelling::function(unit, &entry, landmarks, spellings)?;
+                    found.qualified_name = spelling::function(unit, &entry, landmarks, &mut self.spellings)?;
                 }
                 return Ok(found);
             };

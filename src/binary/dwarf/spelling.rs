@@ -9,6 +9,7 @@ use anyhow::{Context, bail, ensure};
 use foldhash::HashMap;
 use gimli::{AttributeValue, UnitOffset};
 
+use super::file::DwarfFile;
 use super::producer::Producer;
 use super::template_text::{self, angled};
 use super::unit::{Entry, Landmarks, Unit, number};
@@ -17,14 +18,22 @@ use crate::binary::demangle;
 /// How deeply scopes and types may nest. Damaged entries can form a loop.
 const MAX_DEPTH: usize = 96;
 
-/// How many entries may be read, and bytes written, for the names of one unit. A name can grow exponentially.
-const MAX_WORK: usize = 64 << 20;
+/// How many entries may be read, and bytes written, for the names of one compiled unit.
+const MAX_WORK: usize = 128 << 20;
 
-/// What has been spelled of one unit.
+/// An entry, by its file, the start of its unit, and its offset there.
+type Key = (*const DwarfFile, u64, UnitOffset);
+
+/// Where a type stands in the source: its line and column, and its entry for those that share them.
+type Place = ([Option<u32>; 2], UnitOffset);
+
+/// What has been spelled for one compiled unit, whose functions may come from many source units.
 #[derive(Default)]
 pub struct Spellings {
     /// Types and scopes. Its size counts as work.
-    known: HashMap<UnitOffset, Option<Arc<str>>>,
+    known: HashMap<Key, Option<Arc<str>>>,
+    /// The structures without a name in each function, in order.
+    unnamed: HashMap<Key, Arc<[Place]>>,
     work: usize,
 }
 
@@ -57,7 +66,7 @@ impl Speller<'_> {
             // GCC lists those of a generic lambda twice.
             arguments.truncate(written.len());
         }
-        Ok(scope + &if arguments.is_empty() { stem.into() } else { angled(stem, &arguments) })
+        bounded(scope + &if arguments.is_empty() { stem.into() } else { angled(stem, &arguments) })
     }
 
     /// What precedes the name of `entry`, up to and with the last `::`.
@@ -78,17 +87,22 @@ impl Speller<'_> {
 
     /// The type or the scope at `offset`.
     fn at(&mut self, offset: UnitOffset) -> anyhow::Result<Arc<str>> {
-        if let Some(known) = self.spellings.known.get(&offset).cloned() {
+        if let Some(known) = self.spellings.known.get(&self.key(offset)).cloned() {
             let known = known.context("it has no spelling")?;
             return self.spend(known.len()).map(|()| known);
         }
         ensure!(self.depth < MAX_DEPTH, "its types nest too deeply");
         self.depth += 1;
-        let spelled = self.unit.entry(offset).and_then(|entry| self.spell(&entry)).map(Arc::<str>::from);
+        let spelled =
+            self.unit.entry(offset).and_then(|entry| bounded(self.spell(&entry)?)).map(Arc::<str>::from);
         self.depth -= 1;
         self.spend(64 + spelled.as_ref().map_or(0, |spelled| spelled.len()))?;
-        self.spellings.known.insert(offset, spelled.as_ref().ok().cloned());
+        self.spellings.known.insert(self.key(offset), spelled.as_ref().ok().cloned());
         spelled
+    }
+
+    fn key(&self, offset: UnitOffset) -> Key {
+        (self.unit.file, self.unit.extent.start, offset)
     }
 
     fn spell(&mut self, entry: &Entry) -> anyhow::Result<String> {
@@ -171,22 +185,43 @@ impl Speller<'_> {
         let producer = self.unit.root_string(gimli::DW_AT_producer)?.unwrap_or_default();
         let by_parameters =
             matches!(Producer::parse(&String::from_utf8_lossy(&producer)), Producer::Gcc(13..));
-        let place = |entry: &Entry| {
-            [gimli::DW_AT_decl_line, gimli::DW_AT_decl_column].map(|name| number(entry.attrs(), name))
-        };
-        let (mut rank, mut inner) = (1, self.children(&outer)?);
-        while let Some(other) = inner.pop() {
-            if other.tag() == gimli::DW_TAG_lexical_block {
-                inner.extend(self.children(&other)?);
-            } else if other.tag() == gimli::DW_TAG_structure_type
-                && other.attr(gimli::DW_AT_name).is_none()
-                && place(&other) < place(entry)
-            {
-                let others = self.parameters_of_closure(&other)?;
-                rank += u32::from(others.is_some_and(|others| !by_parameters || others == parameters));
-            }
+        let mut rank = 1;
+        for (_, earlier) in self.unnamed_structures(&outer)?.iter().take_while(|one| one.1 != entry.offset())
+        {
+            let earlier = self.unit.entry(*earlier)?;
+            rank += u32::from(if by_parameters {
+                self.parameters_of_closure(&earlier)?.as_ref() == Some(&parameters)
+            } else {
+                self.is_closure(&earlier)?
+            });
         }
         Ok(format!("{}{{lambda({parameters})#{rank}}}", self.scope_of(entry)?))
+    }
+
+    fn unnamed_structures(&mut self, function: &Entry) -> anyhow::Result<Arc<[Place]>> {
+        let key = self.key(function.offset());
+        if let Some(known) = self.spellings.unnamed.get(&key) {
+            return Ok(known.clone());
+        }
+        let (mut found, mut holders) = (Vec::new(), vec![function.clone()]);
+        while let Some(holder) = holders.pop() {
+            for one in self.children(&holder)? {
+                if one.tag() == gimli::DW_TAG_lexical_block {
+                    holders.push(one);
+                } else if one.tag() == gimli::DW_TAG_structure_type && one.attr(gimli::DW_AT_name).is_none() {
+                    let position = [gimli::DW_AT_decl_line, gimli::DW_AT_decl_column];
+                    found.push((position.map(|name| number(one.attrs(), name)), one.offset()));
+                }
+            }
+        }
+        found.sort_unstable();
+        Ok(self.spellings.unnamed.entry(key).or_insert(found.into()).clone())
+    }
+
+    /// A generic lambda that is never called has no `operator()`, only a destructor.
+    fn is_closure(&mut self, structure: &Entry) -> anyhow::Result<bool> {
+        let tells = |one: &Entry, name: String| name == "~<lambda>" || is_call_of_closure(one, &name);
+        Ok(self.children(structure)?.iter().any(|one| self.name(one).is_ok_and(|name| tells(one, name))))
     }
 
     /// Those of a generic lambda are known only from an instance, which has a type for each `auto`.
@@ -258,6 +293,12 @@ impl Speller<'_> {
         ensure!(self.spellings.work < MAX_WORK, "its names are implausibly long");
         Ok(())
     }
+}
+
+/// A name can double with each type that it goes through.
+fn bounded(name: String) -> anyhow::Result<String> {
+    ensure!(name.len() <= demangle::MAX_BYTES, "its name is implausibly long");
+    Ok(name)
 }
 
 fn reference(entry: &Entry, attribute: gimli::DwAt) -> anyhow::Result<Option<UnitOffset>> {

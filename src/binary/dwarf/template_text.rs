@@ -3,7 +3,7 @@
 use anyhow::ensure;
 
 /// Each level of a name is scanned anew, so a deeper one is refused.
-const MAX_BRACKETS: usize = 256;
+const MAX_BRACKETS: usize = 512;
 
 /// The name before its last list of template arguments, and those arguments.
 pub fn split(name: &str) -> (&str, Vec<&str>) {
@@ -35,7 +35,10 @@ pub fn angled(stem: &str, arguments: &[String]) -> String {
 
 /// One type or value. The number of a lambda, and the type of a number, are not in the text.
 pub fn argument(text: &str) -> anyhow::Result<String> {
-    ensure!(!text.contains("<lambda") && text.matches('<').count() < MAX_BRACKETS, "its name does not tell");
+    ensure!(
+        !text.contains("<lambda") && text.matches(['<', '>']).count() < MAX_BRACKETS,
+        "its name does not tell"
+    );
     let mut core = text;
     while let Some(rest) = ["*", "&", " const"].iter().find_map(|end| core.strip_suffix(end)) {
         core = rest;
@@ -117,6 +120,11 @@ mod tests {
         for name in ["operator>", "operator>>", "operator->", "operator<=>"] {
             assert_eq!(split(name), (name, Vec::new()));
         }
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_whatever_opens_it() {
+        assert!(["(>", "<>", "<"].iter().all(|level| argument(&level.repeat(500_000)).is_err()));
     }
 
     proptest! {

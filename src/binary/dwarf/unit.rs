@@ -114,6 +114,7 @@ impl<'a> Unit<'a> {
 
     /// The entries that `parent` holds directly, and how many bytes were read to find them.
     pub fn children(&self, parent: &Entry) -> anyhow::Result<(Vec<Entry>, usize)> {
+        const MAX_CHILDREN: usize = 4096;
         let parse = |length| {
             let bytes = self.read(parent.offset().0 as u64, length)?;
             let (size, mut children) = (bytes.len(), Vec::new());
@@ -121,6 +122,7 @@ impl<'a> Unit<'a> {
             loop {
                 let (depth, mut entry) = (entries.next_depth(), Entry::null());
                 if entries.read_entry(&mut entry)? && depth == 1 {
+                    ensure!(children.len() < MAX_CHILDREN, "an entry has implausibly many children");
                     children.push(entry);
                 }
                 if entries.next_depth() <= 0 {
@@ -128,7 +130,7 @@ impl<'a> Unit<'a> {
                 }
             }
         };
-        parse(1 << 10).or_else(|_| parse(32 << 10)).or_else(|_| parse(1 << 20))
+        (12..=20).step_by(2).fold(parse(1 << 10), |found, bits| found.or_else(|_| parse(1 << bits)))
     }
 
     /// The entry that holds the one at `child`. This walks from the nearest of `landmarks`, over siblings
