@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use super::dialect::{Dialect, Site};
 use super::fallback::Fallbacks;
 use super::flow::{Flow, Transfer};
-use super::heads;
+use super::heads::{self, Loops};
 use super::model::{self, Body, Context, Line, Location, Name, Profile};
 use super::names::Names;
 use super::sampled::Sampled;
@@ -46,12 +46,13 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
         }
     }
     let fallbacks = Fallbacks::new(sampled, dialect, names);
+    let mut loops = HashMap::default();
     for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
         let mut builder = Builder::new(sampled, function, dialect, names, fallbacks.records(function));
         builder.count_rows();
         builder.count_statements();
         builder.add_calls(calls);
-        let body = builder.finish(&mut profile, &fallbacks);
+        let body = builder.finish(&mut profile, &fallbacks, &mut loops);
         let entered = sampled.coverage.count(function.entry);
         if is_part(sampled, function) {
             head = 0;
@@ -75,7 +76,8 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
     }
     if dialect == Dialect::Gcc(12) {
         for (context, function) in &mut profile.functions {
-            heads::fit(function, fallbacks.is_recursive(context.name()));
+            let loops = loops.get(context.name()).copied().unwrap_or_default();
+            heads::fit(function, loops, fallbacks.is_recursive(context.name()));
         }
     }
     if matches!(dialect, Dialect::Gcc(16..)) {
@@ -143,8 +145,31 @@ struct Node {
     /// The largest count by location and copy.
     counts: BTreeMap<(Location, u32), u64>,
     calls: BTreeMap<Location, Vec<Call>>,
-    /// Where it has indirect calls or jumps, and how often they ran, if at all. Only for GCC.
-    indirect: BTreeMap<Location, u64>,
+    /// Where it has indirect calls or jumps. Only for GCC.
+    indirect: BTreeMap<Location, Indirect>,
+}
+
+impl Node {
+    fn omit_blurred_lines(&self, body: &mut Body, callees: &[Entered]) -> Loops {
+        let entered = || callees.iter().map(|one| (one.location, one.count));
+        let inlined_entries = entered().fold(0, |sum, (_, count)| count.saturating_add(sum));
+        let mut loops = Loops { inlined_entries, ..Loops::default() };
+        for (location, spread) in &self.spreads {
+            loops.turns = loops.turns.max(spread.turns());
+            if !self.indirect.contains_key(location) && spread.omit_if_blurred(*location, body, entered()) {
+                loops.first_omitted.get_or_insert(*location);
+            }
+        }
+        loops
+    }
+}
+
+/// The indirect calls and jumps of one line.
+#[derive(Clone, Copy, Default)]
+struct Indirect {
+    /// How often they ran, if at all.
+    count: u64,
+    has_call: bool,
 }
 
 struct Call {
@@ -276,24 +301,32 @@ impl<'a> Builder<'a> {
             let calls = extents.flat_map(|extent| &extent.instructions).filter(|one| is_indirect(one.kind));
             for (call, row) in calls.filter_map(|call| Some((call, function.row_at(call.address)?))) {
                 let (node, site) = self.site(row);
-                let count = node.indirect.entry(site.location).or_default();
-                *count = count.saturating_add(sampled.coverage.count(call.address));
+                let indirect = node.indirect.entry(site.location).or_default();
+                indirect.count = indirect.count.saturating_add(sampled.coverage.count(call.address));
+                indirect.has_call |= call.kind.is_call();
             }
         }
     }
 
-    /// The function's body. Inlined tests of split functions go to their own records in `profile`.
-    fn finish(self, profile: &mut Profile, fallbacks: &Fallbacks) -> Body {
+    /// The function's body. Inlined tests of split functions go to their own records in `profile`. `all_loops`
+    /// gets those of each record.
+    fn finish(
+        self,
+        profile: &mut Profile,
+        fallbacks: &Fallbacks,
+        all_loops: &mut HashMap<Name, Loops>,
+    ) -> Body {
+        let own_record = self.names.top_level(self.function.declaration());
         let mut bodies = vec![Body::default(); self.nodes.len()];
         let mut firsts: Vec<_> = self.nodes.iter().map(|node| node.first).collect();
         let mut entered = vec![Vec::<Entered>::new(); self.nodes.len()];
         for (index, node) in self.nodes.into_iter().enumerate().rev() {
             let mut body = std::mem::take(&mut bodies[index]);
             body.total = body.total.saturating_add(node.total);
-            for copies in Vec::from_iter(node.counts).chunk_by(|a, b| a.0.0 == b.0.0) {
+            for copies in Vec::from_iter(&node.counts).chunk_by(|a, b| a.0.0 == b.0.0) {
                 let line = body.lines.entry(copies[0].0.0).or_default();
                 line.count =
-                    copies.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count)).max(line.count);
+                    copies.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(**count)).max(line.count);
             }
             // A line ran as often as it entered a callee, though its own instructions may follow that seldom.
             let callees = std::mem::take(&mut entered[index]);
@@ -302,14 +335,11 @@ impl<'a> Builder<'a> {
                     .entry(callee.location)
                     .and_modify(|line| line.count = line.count.max(callee.count));
             }
-            for (location, spread) in
-                node.spreads.iter().filter(|(location, _)| !node.indirect.contains_key(location))
-            {
-                spread.omit_if_blurred(
-                    *location,
-                    &mut body,
-                    callees.iter().map(|one| (one.location, one.count)),
-                );
+            let loops = node.omit_blurred_lines(&mut body, &callees);
+            let record =
+                node.split.as_ref().or(node.fallback.as_ref()).or((index == 0).then_some(&own_record));
+            if let Some(record) = record.filter(|_| !node.spreads.is_empty()) {
+                all_loops.entry(record.clone()).or_default().add(loops);
             }
             for (location, mut calls) in node.calls {
                 let Some(line) = body.lines.get_mut(&location) else { continue };
@@ -368,8 +398,12 @@ fn sum(calls: &[Call]) -> u64 {
 
 /// GCC promotes an inlined target again before it reads the counts, and gives the line's count to the indirect
 /// call that is left. The target shows by the `entries` that the line's calls fall short of.
-fn leave_out_promoted(line: &mut Line, indirect: u64, entries: u64) {
-    let calls = line.targets.values().fold(0, |sum, calls| calls.saturating_add(sum)).max(indirect);
+fn leave_out_promoted(line: &mut Line, indirect: Indirect, entries: u64) {
+    // A jump that reached no function may be a `switch` on what the callee gave.
+    if !indirect.has_call && line.targets.is_empty() {
+        return;
+    }
+    let calls = line.targets.values().fold(0, |sum, calls| calls.saturating_add(sum)).max(indirect.count);
     if calls.saturating_add(entries).abs_diff(line.count) <= line.count / 8 && entries > line.count / 8 {
         line.count = calls;
     }

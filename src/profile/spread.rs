@@ -46,21 +46,26 @@ impl Spread {
         self.least_statement = self.least_statement.min(count);
     }
 
+    /// How often the line ran, if it ends a loop.
+    pub fn turns(&self) -> u64 {
+        if self.repeats { self.most } else { 0 }
+    }
+
     /// Removes the line at `location` if it misleads, and another line can speak for its loop. So can an inlined
-    /// call, which `entered` gives with its place.
+    /// call, which `entered` gives with its place. Says whether it did.
     pub fn omit_if_blurred(
         &self,
         location: Location,
         body: &mut Body,
         entered: impl Iterator<Item = (Location, u64)>,
-    ) {
+    ) -> bool {
         let count = body.lines.get(&location).map_or(0, |line| line.count);
         let lines = body.lines.iter().map(|(at, line)| (*at, line.count));
         let mut others = lines.chain(entered).filter(|(at, _)| *at != location);
         let is_rolled = self.repeats && self.least < count / 2;
         let is_unrolled = count > 0 && self.most.max(self.least_statement) <= count / 2;
-        if (is_rolled || is_unrolled) && others.any(|(_, other)| other > count / 4 * 3) {
-            body.lines.remove(&location);
-        }
+        (is_rolled || is_unrolled)
+            && others.any(|(_, other)| other > count / 4 * 3)
+            && body.lines.remove(&location).is_some()
     }
 }
