@@ -39,8 +39,8 @@ fn gcc_gets_the_odds_of_branches_that_optimisation_blurred() {
 
 #[test]
 fn a_loop_that_opens_a_function_keeps_its_turns() {
-    let build = Build::gcc("loops", &[]);
-    let odds = odds("loops", &build, &build.record().convert(&[], "afdo"));
+    let build = Build::gcc("opening", &[]);
+    let odds = odds("opening", &build, &build.record().convert(&[], "afdo"));
     for function in ["recursive", "two_loops"] {
         assert!((odds[function] - 100.0 * 20.0 / 21.0).abs() < 3.0, "{function}: {odds:?}");
     }
