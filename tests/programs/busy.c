@@ -54,8 +54,16 @@ static void work(void (*function)(void)) {
     for (double end = cpu_seconds() + 0.2; cpu_seconds() < end;) function();
 }
 
-HOT(after_clock, 7, 100)
-HOT(before_clock, 9, 100)
+/* Equally fast on any CPU, which loops through memory are not. */
+#define TWIN(name, factor)                                   \
+    __attribute__((noinline, aligned(64))) void name(void) { \
+        unsigned long x = sink;                              \
+        for (unsigned long i = 0; i < 150; i++)              \
+            x = x * factor + i;                              \
+        sink = x;                                            \
+    }
+TWIN(after_clock, 0x2545f491)
+TWIN(before_clock, 0x4f6cdd1d)
 
 static void read_clocks(void) {
     for (int round = 0; round < 1000; round++) {
