@@ -10,6 +10,8 @@ use crate::binary::decode::{Instruction, Kind};
 
 /// Every arc is charged as an instruction without samples would be, so that flow takes no needless detour.
 const EDGE_COST: f64 = 0.8;
+/// A loop's turns are no detour. At the full charge, the loop around it would be given them.
+const LATCH_COST: f64 = 0.1;
 const UNSEEN_EDGE_COST: f64 = 3.0;
 /// The part of a sample that every arc is granted. Flow then divides between paths that have none.
 const BENEFIT_OF_DOUBT: f64 = 0.008;
@@ -49,7 +51,7 @@ pub struct Function {
     pub by_callers: Clue,
     /// Missing if its control flow is too tangled to balance quickly.
     network: Option<Network>,
-    first_unseen: usize,
+    latches: Range<usize>,
     /// By arc of its [`Graph`].
     flows: Vec<f64>,
 }
@@ -81,7 +83,7 @@ impl Function {
             samples,
             by_callers: Clue::default(),
             network: Network::new(graph.nodes, &graph.arcs),
-            first_unseen: graph.first_unseen,
+            latches: graph.first_latch..graph.first_unseen,
             flows: vec![(samples / code.len() as f64).max(0.01); graph.arcs.len()],
         }
     }
@@ -123,7 +125,11 @@ impl Function {
     }
 
     fn evidence(&self, arc: usize, flow: f64) -> Evidence {
-        let cost = if arc < self.first_unseen { EDGE_COST } else { UNSEEN_EDGE_COST };
+        let cost = match arc {
+            _ if arc < self.latches.start => EDGE_COST,
+            _ if arc < self.latches.end => LATCH_COST,
+            _ => UNSEEN_EDGE_COST,
+        };
         let prior = Evidence { events: BENEFIT_OF_DOUBT, exposure: cost / (1.0 + flow) };
         match self.blocks.get(arc) {
             Some(block) => prior + block.samples.evidence(flow) + block.by_callees.evidence(flow),
@@ -175,6 +181,40 @@ mod tests {
             estimated(&[plain(100), branch, plain(5000), plain(100), vec![(Kind::Return, 0, 100)]].concat());
         assert!(function.count(1) <= 1.01 * function.count(0));
         assert!(function.count(1) > 0.5 * function.count(0));
+    }
+
+    #[test]
+    fn an_inner_loop_keeps_its_turns() {
+        use Kind::{ConditionalJump as If, Jump, Plain, Return, Trap};
+        for (outer, inner) in
+            (5..40).flat_map(|outer| (150..500).step_by(50).map(move |inner| (outer, inner)))
+        {
+            // An edit distance with checked indices. Each block's length, samples an instruction, end and target.
+            let blocks = [
+                (24, 3, If, 14),
+                (4, 20, If, 10),
+                (6, 10, Plain, 0),
+                (9, outer, Plain, 0),
+                (2, inner / 2, If, 7),
+                (2, inner, If, 13),
+                (6, inner, Plain, 0),
+                (3, inner, If, 12),
+                (5, inner / 4, If, 4),
+                (3, 2 * outer, If, 3),
+                (4, 6, If, 14),
+                (25, 10, Return, 0),
+                (2, 0, Plain, 0),
+                (2, 0, Jump, 15),
+                (2, 0, Plain, 0),
+                (3, 0, Trap, 0),
+            ];
+            let program = blocks.iter().flat_map(|&(length, samples, end, to)| {
+                let target = blocks[..to].iter().map(|block| block.0).sum();
+                (1..=length).map(move |at| (if at == length { end } else { Plain }, target, samples))
+            });
+            let (function, _) = estimated(&program.collect::<Vec<_>>());
+            assert!(function.count(4) > 1.5 * function.count(3), "{outer}, {inner}: {:?}", function.flows);
+        }
     }
 
     #[test]

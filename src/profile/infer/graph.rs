@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use foldhash::HashSet;
+
 use super::network::OUTSIDE;
 use crate::binary::decode::{Instruction, Kind};
 
@@ -11,6 +13,8 @@ pub struct Graph {
     pub blocks: Vec<Range<usize>>,
     /// First one arc for each block, then the function's entry, then the other edges.
     pub arcs: Vec<(u32, u32)>,
+    /// The arcs from here on jump back to repeat a loop.
+    pub first_latch: usize,
     /// The arcs from here on are there only for ways in and out that the code does not show.
     pub first_unseen: usize,
     /// The number of nodes.
@@ -68,7 +72,7 @@ impl Graph {
                 arcs.push((DISPATCH, OUTSIDE));
             }
         }
-        let mut graph = Self { first_unseen: arcs.len(), blocks, arcs, nodes };
+        let mut graph = Self { first_latch: 0, first_unseen: arcs.len(), blocks, arcs, nodes };
         let used = if dispatches { DISPATCH } else { start(0) }..nodes as u32;
         // Landing pads and split-off cold parts are entered unseen. Traps and endless loops are left so.
         let entries = unreached(nodes, graph.arcs.iter().copied(), used.clone());
@@ -87,16 +91,21 @@ impl Graph {
             ways_in[to as usize] += 1;
         }
         let mut merged_into: Vec<_> = (0..self.nodes as u32).collect();
+        let (closing, mut latches) = (closing_a_cycle(self.nodes, &self.arcs), Vec::new());
         let unseen = self.arcs.split_off(self.first_unseen);
         for (from, to) in self.arcs.split_off(self.blocks.len() + 1) {
             if to > DISPATCH && ways_in[to as usize] == 1 {
                 merged_into[to as usize] = from;
             } else if from > DISPATCH && ways_out[from as usize] == 1 {
                 merged_into[from as usize] = to;
+            } else if to > DISPATCH && to < from && closing.contains(&(from, to)) {
+                latches.push((from, to));
             } else {
                 self.arcs.push((from, to));
             }
         }
+        self.first_latch = self.arcs.len();
+        self.arcs.extend(latches);
         self.first_unseen = self.arcs.len();
         self.arcs.extend(unseen);
         let mut numbers = vec![None; self.nodes];
@@ -108,6 +117,26 @@ impl Graph {
             });
         }
     }
+}
+
+/// The arcs that lead back onto the path of a depth-first walk. Cold code that rejoins its function takes none.
+fn closing_a_cycle(nodes: usize, arcs: &[(u32, u32)]) -> HashSet<(u32, u32)> {
+    let mut ahead = vec![Vec::new(); nodes];
+    arcs.iter().rev().for_each(|&(from, to)| ahead[from as usize].push(to));
+    let (mut is_seen, mut is_left) = (vec![false; nodes], vec![false; nodes]);
+    let (mut path, mut closing) = (vec![OUTSIDE], HashSet::default());
+    while let Some(&node) = path.last() {
+        is_seen[node as usize] = true;
+        match ahead[node as usize].pop() {
+            Some(to) if !is_seen[to as usize] => path.push(to),
+            Some(to) => closing.extend((!is_left[to as usize]).then_some((node, to))),
+            None => {
+                is_left[node as usize] = true;
+                path.pop();
+            }
+        }
+    }
+    closing
 }
 
 fn blocks(code: &[Instruction], is_target: &[bool]) -> Vec<Range<usize>> {
