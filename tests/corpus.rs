@@ -26,7 +26,7 @@ fn every_recording_has_its_true_counts_from_a_file_and_from_standard_input() {
             true => output(scratch.command("--stdin").stdin(File::open(corpus.join(name)).unwrap())),
             false => output(scratch.command("--input").arg(corpus.join(name))),
         };
-        assert!(matches!(done.status.code(), Some(0 | 1)), "{name}: {done:?}");
+        std::assert_matches!(done.status.code(), Some(0 | 1), "{name}: {done:?}");
         let summary = scratch.summary();
         let found = [
             &summary["samples"],

@@ -227,13 +227,7 @@ fn rustcs_split_units_and_their_package_give_the_same_profile() {
     let expected = profile();
     for (kind, file) in [("packed", "app.dwp"), ("unpacked", ".dwo")] {
         let mut rustc = Command::new("rustc");
-        rustc.current_dir(recorded.path("")).env("RUSTC_BOOTSTRAP", "1").args([
-            "-O",
-            "-g",
-            "--edition=2024",
-            "-o",
-            "app",
-        ]);
+        rustc.current_dir(recorded.path("")).args(["-O", "-g", "--edition=2024", "-o", "app"]);
         run(rustc
             .args([format!("-Csplit-debuginfo={kind}"), format!("-Clink-arg=-Wl,--build-id=0x{ID}")])
             .arg(&source));

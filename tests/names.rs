@@ -116,7 +116,7 @@ fn names_that_the_linker_renamed_lose_their_suffix() {
 fn legacy_rust_names_are_applied_where_they_can_be_and_draw_advice() {
     let legacy = [
         "-Cdebuginfo=1",
-        "-Zdebug-info-for-profiling",
+        "-Zdebuginfo-for-profiling",
         "-Zunstable-options",
         "-Csymbol-mangling-version=legacy",
     ];
@@ -133,8 +133,28 @@ fn a_rust_build_without_discriminators_draws_advice() {
     for (flags, expected) in [(&["-Cdebuginfo=1"][..], true), (support::RUSTC_FLAGS, false)] {
         let recorded = Build::new("traits", "rustc", flags).record();
         recorded.convert(&[], "prof");
-        assert_eq!(recorded.advice().contains("-Zdebug-info-for-profiling"), expected);
+        assert_eq!(recorded.advice().contains("-Zdebuginfo-for-profiling"), expected);
     }
+}
+
+#[test]
+fn stable_rustc_gets_discriminators_from_a_stand_in_and_applies_the_printed_flags() {
+    let work = tempfile::tempdir().unwrap();
+    let rustc = |command: &str| {
+        let options = "-O --edition=2024 -Ccodegen-units=1 -Cremark=sample-profile-impl -o traits";
+        let mut shell = Command::new("sh");
+        shell.current_dir(&work).env_remove("RUSTC_BOOTSTRAP").arg("-c");
+        run(shell
+            .arg(format!("{command} {options} \"$0\""))
+            .arg(support::project("tests/programs/traits.rs")))
+    };
+    rustc("echo none:1:1 >none.prof; rustc -Cdebuginfo=1 -Cprofile-sample-use=none.prof");
+    let recorded = Recorded::new(&work.path().join("traits"), &["1000"]);
+    let said = run(&mut recorded.command(&[]));
+    assert!(!recorded.advice().contains("discriminators"), "{}", recorded.advice());
+    let printed = said[said.find("rustc -").expect(&said)..].lines().next().unwrap();
+    let remarks = rustc(&format!("cd {}; {printed}", recorded.path("").display()));
+    applied_by_llvm(&recorded.out("app.prof"), remarks, work).assert_at_least(95.0);
 }
 
 #[test]
@@ -164,7 +184,7 @@ fn cargo_applies_the_profile_and_keeps_the_users_flags() {
     cargo(&[]);
     let recorded = Recorded::new(&package.path().join("target/release/traits"), &["1000"]);
     let profile = recorded.convert(&[], "prof");
-    let flag = format!("-Zprofile-sample-use={}", profile.display());
+    let flag = format!("-Cprofile-sample-use={}", profile.display());
     let remarks = cargo(&[&[&*flag][..], &RUSTC_REMARKS].concat());
     applied_by_llvm(&profile, remarks, package).assert_at_least(95.0);
 }

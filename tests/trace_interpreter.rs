@@ -224,7 +224,7 @@ fn random_word(random: &mut TestRng, style: u64) -> u64 {
 }
 
 fn fill(random: &mut TestRng, bytes: &mut [u8], style: u64) {
-    for word in bytes.chunks_exact_mut(8) {
+    for word in bytes.as_chunks_mut::<8>().0 {
         let style = if style.is_multiple_of(3) { random.next_u64() } else { style };
         word.copy_from_slice(&random_word(random, style).to_le_bytes());
     }

@@ -336,8 +336,8 @@ mod tests {
     #[test]
     fn bytes_that_are_no_instruction_are_named() {
         let cut_call = decode_bytes(Machine::X86_64, &[0x90, 0xe8, 0x00], START);
-        assert!(matches!(cut_call, Err(DecodeError::Unknown(LinkAddress(0x1001)))));
+        std::assert_matches!(cut_call, Err(DecodeError::Unknown(LinkAddress(0x1001))));
         let half_word = decode_bytes(Machine::Aarch64, &[0; 6], START);
-        assert!(matches!(half_word, Err(DecodeError::Unknown(LinkAddress(0x1004)))));
+        std::assert_matches!(half_word, Err(DecodeError::Unknown(LinkAddress(0x1004))));
     }
 }

@@ -271,7 +271,7 @@ mod tests {
     }
 
     fn descriptions() -> Vec<u8> {
-        [b'f', b'g']
+        b"fg"
             .map(|name| [&id(&char::from(name).to_string()), &[7, 0, 0, 0, 0, 0, 0, 0, 1, name][..]].concat())
             .concat()
     }

@@ -125,7 +125,7 @@ fn compiler(producer: Producer, functions: &[&Function]) -> Finding {
 fn discriminators(producer: Producer, functions: &[&Function]) -> Finding {
     let remedy = match producer {
         Producer::Clang => "Add -fdebug-info-for-profiling",
-        Producer::Rustc => "Add -Zdebug-info-for-profiling, with RUSTC_BOOTSTRAP=1",
+        Producer::Rustc => "Add -Zdebuginfo-for-profiling, with RUSTC_BOOTSTRAP=1",
         Producer::Gcc(_) | Producer::Other => "Build with -O2 -g, without -gstrict-dwarf below DWARF 4",
     };
     let found = match functions.iter().any(|one| one.has_discriminators()) {

@@ -63,9 +63,9 @@ fn edges(sampled: &Sampled) -> BTreeMap<(Option<LinkAddress>, LinkAddress), u64>
         let covered = code.extent(range.first).and_then(|extent| {
             extent.instructions.get(extent.index(range.first)?..=extent.index(range.last)?)
         });
-        for pair in covered.unwrap_or_default().windows(2) {
-            if leaders.contains(&pair[1].address) {
-                add(Some(pair[0].address), pair[1].address, range.count);
+        for [one, next] in covered.unwrap_or_default().array_windows() {
+            if leaders.contains(&next.address) {
+                add(Some(one.address), next.address, range.count);
             }
         }
     }
@@ -98,12 +98,12 @@ fn static_leaders(sampled: &Sampled) -> HashSet<LinkAddress> {
     for Extent { range, instructions } in sampled.code.extents() {
         leaders.insert(range.start);
         leaders.extend(instructions.iter().filter(|one| !one.kind.is_call()).filter_map(|one| one.target));
-        let after_branches = instructions.windows(2).filter(|pair| match (pair[0].kind, pair[1].kind) {
+        let after_branches = instructions.array_windows().filter(|[one, next]| match (one.kind, next.kind) {
             // A conditional jump and the jump after it end one block together.
-            (Kind::ConditionalJump, Kind::Jump) => !pair[1].target.is_some_and(|to| range.contains(&to)),
+            (Kind::ConditionalJump, Kind::Jump) => !next.target.is_some_and(|to| range.contains(&to)),
             (kind, _) => !matches!(kind, Kind::Plain | Kind::Padding) && !kind.is_call(),
         });
-        leaders.extend(after_branches.map(|pair| pair[1].address));
+        leaders.extend(after_branches.map(|[_, next]| next.address));
     }
     leaders
 }

@@ -13,9 +13,7 @@ pub fn flags_to_use(format: Format, compiler: Option<Compiler>, path: &Path) -> 
     let path = if plain { path.into_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) };
     Some(match (format, compiler) {
         (Format::Llvm | Format::LlvmText, Some(Compiler::Rustc)) => {
-            format!(
-                "RUSTC_BOOTSTRAP=1 rustc -Cdebuginfo=1 -Zdebug-info-for-profiling -Csymbol-mangling-version=v0 -Zprofile-sample-use={path}"
-            )
+            format!("rustc -Cdebuginfo=1 -Cprofile-sample-use={path}")
         }
         (Format::Llvm | Format::LlvmText, Some(Compiler::ClangWithProbes)) => {
             format!("clang -fpseudo-probe-for-profiling -fprofile-sample-use={path}")

@@ -49,7 +49,7 @@ pub fn on_build(sampled: &Sampled, by_probe: bool) -> Vec<String> {
         advice.push("it has no discriminators, so the blocks of one line share a count; add -fdebug-info-for-profiling".into());
     }
     if lacks_discriminators(Producer::Rustc) {
-        advice.push("it has no discriminators, so the rebuild misses most inlined calls; build it with RUSTC_BOOTSTRAP=1 and -Cdebuginfo=1 -Zdebug-info-for-profiling".into());
+        advice.push("it has no discriminators, so the rebuild misses most inlined calls; build it with RUSTC_BOOTSTRAP=1 and -Cdebuginfo=1 -Zdebuginfo-for-profiling".into());
     }
     if notable(&|function| {
         function.producer == Producer::Rustc

@@ -42,8 +42,7 @@ impl Coverage {
         }
         steps.sort_unstable_by_key(|(address, ..)| *address);
         let (mut spans, mut count, mut open) = (Vec::new(), 0, 0);
-        for pair in steps.windows(2) {
-            let ((start, more, opened), (end, ..)) = (pair[0], pair[1]);
+        for &[(start, more, opened), (end, ..)] in steps.array_windows() {
             count += more;
             open += opened;
             if open > 0 && start < end {

@@ -235,6 +235,7 @@ struct Table<'a, const N: usize>(&'a [u8]);
 impl<const N: usize> Table<'_, N> {
     const WIDTH: usize = 4 * N + size_of::<Weight>();
 
+    #[expect(clippy::chunks_exact_to_as_chunks, reason = "an array's length cannot be computed from N")]
     fn rows(&self) -> impl Iterator<Item = ([u32; N], Weight)> {
         self.0.chunks_exact(Self::WIDTH).map(|row| {
             let halves = row[4 * N..].as_chunks().0;

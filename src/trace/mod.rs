@@ -3,14 +3,19 @@
 //! A busy thread is stopped for a moment, its next few thousand instructions are interpreted on a private
 //! copy of its state, and it goes on as it was. `live` stops threads, and `x86` interprets them.
 
-#[cfg(target_arch = "x86_64")]
-mod live;
 mod statistics;
-#[cfg(target_arch = "x86_64")]
-pub mod x86;
+cfg_select! {
+    target_arch = "x86_64" => {
+        mod live;
+        pub mod x86;
+        pub use self::live::Tracer;
+    }
+    _ => {
+        mod unavailable;
+        pub use self::unavailable::Tracer;
+    }
+}
 
-#[cfg(target_arch = "x86_64")]
-pub use self::live::Tracer;
 pub use self::statistics::{End, Refusal, Statistics};
 use crate::address::{Branch, Pid, RuntimeAddress, Tid};
 
@@ -66,26 +71,4 @@ pub struct Stack<'a> {
     pub bp: u64,
     /// The memory from `sp` upwards.
     pub bytes: &'a [u8],
-}
-
-/// Cannot be started on this architecture.
-#[cfg(not(target_arch = "x86_64"))]
-pub enum Tracer {}
-
-#[cfg(not(target_arch = "x86_64"))]
-impl Tracer {
-    /// Says that tracing is not available.
-    pub fn start(_: Settings, _: impl FnMut(&Trace) + Send + 'static) -> anyhow::Result<Self> {
-        anyhow::bail!("software branch traces need x86-64, and this machine is {}", std::env::consts::ARCH)
-    }
-
-    /// Never called, as there is no tracer.
-    pub fn notice(&mut self, _: Pid, _: Tid) {
-        match *self {}
-    }
-
-    /// Never called, as there is no tracer.
-    pub fn statistics(&self) -> Statistics {
-        match *self {}
-    }
 }

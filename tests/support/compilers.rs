@@ -13,10 +13,11 @@ use super::sightings::Sightings;
 
 /// Makes rustc show the counts that it applies. The first flag covers each codegen unit, and the second the
 /// stage that links them, where the remarks of several threads would be mixed up.
-pub const RUSTC_REMARKS: [&str; 3] = [
+pub const RUSTC_REMARKS: [&str; 4] = [
     "-Cremark=sample-profile-impl",
     "-Cllvm-args=-pass-remarks-analysis=sample-profile-impl",
-    "-Zno-parallel-backend",
+    "-Zunstable-options",
+    "--jobs-backend=1",
 ];
 
 /// The offset of a line from the start of its function, and a discriminator.
@@ -70,7 +71,7 @@ pub fn rebuild(compiler: &str, profile: &Path, arguments: &[impl AsRef<OsStr>]) 
     if compiler.contains("clang") {
         command.args(["-O2", &format!("-fprofile-sample-use={path}"), "-Rpass-analysis=sample-profile"]);
     } else if compiler.contains("rustc") {
-        command.args(["-O", &format!("-Zprofile-sample-use={path}")]).args(RUSTC_REMARKS);
+        command.args(["-O", &format!("-Cprofile-sample-use={path}")]).args(RUSTC_REMARKS);
         command.env("RUSTC_BOOTSTRAP", "1");
     } else {
         command.args(["-O2", &format!("-fauto-profile={path}")]);

@@ -26,8 +26,7 @@ pub const CLANG_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fdebug-info-for-profilin
 pub const PROBE_FLAGS: &[&str] = &["-g", "-gdwarf-4", "-fpseudo-probe-for-profiling"];
 
 /// The flags that the docs recommend for a build to be profiled with rustc.
-pub const RUSTC_FLAGS: &[&str] =
-    &["-Cdebuginfo=1", "-Zdebug-info-for-profiling", "-Csymbol-mangling-version=v0"];
+pub const RUSTC_FLAGS: &[&str] = &["-Cdebuginfo=1", "-Zdebuginfo-for-profiling"];
 
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

@@ -71,7 +71,7 @@ impl Machine {
             }
             name @ (Blsi | Blsr | Blsmsk | Tzcnt | Lzcnt | Popcnt) => self.update(op, |machine, _, value| {
                 let (result, carry) = match name {
-                    Blsi => (value & value.wrapping_neg(), value != 0),
+                    Blsi => (value.isolate_lowest_one(), value != 0),
                     Blsr => (value & value.wrapping_sub(1), value == 0),
                     Blsmsk => (value ^ value.wrapping_sub(1), value == 0),
                     Tzcnt => (value.trailing_zeros().min(bits).into(), value == 0),

@@ -196,7 +196,7 @@ fn timing_shape(op: &Op, instruction: &Instruction, info: &InstructionInfo) -> t
         let flags = if places & flag_places(u32::MAX) == 0 { 0 } else { flag_places(1) };
         let mut rest = places & !flag_places(u32::MAX) & !place(Register::RSP) | flags;
         std::array::from_fn(|_| {
-            let lowest = rest & rest.wrapping_neg();
+            let lowest = rest.isolate_lowest_one();
             rest ^= lowest;
             lowest.checked_ilog2().map_or(0, |bit| bit as u8 + 1)
         })

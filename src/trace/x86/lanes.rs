@@ -338,7 +338,9 @@ pub(super) fn string_index(v: &Inputs) -> (u64, Flags) {
     let [set, text] = [&a, &b].map(|all| &all[..all[..count].iter().position(|&c| c == 0).unwrap_or(count)]);
     let matches = |i: usize| match control >> 2 & 3 {
         0 => text.get(i).is_some_and(|c| set.contains(c)),
-        1 => text.get(i).is_some_and(|c| set.chunks_exact(2).any(|range| (range[0]..=range[1]).contains(c))),
+        1 => {
+            text.get(i).is_some_and(|c| set.as_chunks().0.iter().any(|&[low, high]| (low..=high).contains(c)))
+        }
         2 => set.get(i) == text.get(i),
         _ => set.iter().zip(i..count).all(|(c, at)| text.get(at) == Some(c)),
     };
