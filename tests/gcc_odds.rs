@@ -38,7 +38,7 @@ fn gcc_gets_the_odds_of_branches_that_optimisation_blurred() {
 }
 
 #[test]
-fn a_loop_that_opens_a_function_keeps_its_turns() {
+fn gcc_keeps_the_turns_of_a_loop_that_opens_a_function() {
     let build = Build::gcc("opening", &[]);
     let odds = odds("opening", &build, &build.record().convert(&[], "afdo"));
     for function in ["recursive", "two_loops"] {

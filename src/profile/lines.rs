@@ -416,3 +416,18 @@ fn keep_promotable(calls: &mut Vec<Call>, line: &Line, has_indirect_call: bool) 
         calls.retain(|call| call.indirect);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_promoted_target_is_taken_off_a_call_but_not_off_a_switch() {
+        let left = |has_call| {
+            let mut line = Line { count: 1000, ..Line::default() };
+            leave_out_promoted(&mut line, Indirect { count: 50, has_call }, 950);
+            line.count
+        };
+        assert_eq!([left(true), left(false)], [50, 1000]);
+    }
+}

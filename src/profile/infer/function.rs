@@ -218,6 +218,14 @@ mod tests {
     }
 
     #[test]
+    fn a_loop_that_is_entered_at_its_end_has_a_latch_and_cold_code_has_none() {
+        use Kind::{ConditionalJump as If, Jump, Return};
+        let latches = |program: &[_]| estimated(program).0.latches.len();
+        assert_eq!(latches(&[(Jump, 2, 1), (If, 3, 9), (If, 1, 9), (Return, 0, 1)]), 1);
+        assert_eq!(latches(&[(If, 2, 9), (Return, 0, 9), (If, 1, 1), (Return, 0, 1)]), 0);
+    }
+
+    #[test]
     fn an_endless_loop_is_hot_though_its_entry_is_not() {
         let (function, _) = estimated(&[plain(0), plain(1000), vec![(Kind::Jump, 4, 0)]].concat());
         assert!(function.count(1) > 500.0 && function.head() < 1.0);

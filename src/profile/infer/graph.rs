@@ -13,7 +13,7 @@ pub struct Graph {
     pub blocks: Vec<Range<usize>>,
     /// First one arc for each block, then the function's entry, then the other edges.
     pub arcs: Vec<(u32, u32)>,
-    /// The arcs from here on jump back to repeat a loop.
+    /// The arcs from here on repeat a loop.
     pub first_latch: usize,
     /// The arcs from here on are there only for ways in and out that the code does not show.
     pub first_unseen: usize,
@@ -98,7 +98,7 @@ impl Graph {
                 merged_into[to as usize] = from;
             } else if from > DISPATCH && ways_out[from as usize] == 1 {
                 merged_into[from as usize] = to;
-            } else if to > DISPATCH && to < from && closing.contains(&(from, to)) {
+            } else if to > DISPATCH && closing.contains(&(from, to)) {
                 latches.push((from, to));
             } else {
                 self.arcs.push((from, to));
