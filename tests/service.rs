@@ -102,7 +102,13 @@ impl Listener {
     fn next(&self, patience: Duration) -> Option<String> {
         let mut bytes = [0; 4096];
         self.0.set_read_timeout(Some(patience)).unwrap();
-        self.0.recv(&mut bytes).ok().map(|length| String::from_utf8_lossy(&bytes[..length]).into())
+        match self.0.recv(&mut bytes) {
+            Ok(length) => Some(String::from_utf8_lossy(&bytes[..length]).into()),
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => None,
+            // With a timeout, even the ignored SIGCHLD of another test ends the wait.
+            Err(error) if error.kind() == std::io::ErrorKind::Interrupted => self.next(patience),
+            Err(error) => panic!("{error}"),
+        }
     }
 
     fn until(&self, start: &str) {

@@ -265,19 +265,18 @@ fn whole_copies_unwind_as_in_perf() {
     let theirs = script.trim().split("\n\n").map(|stack| {
         stack.split_whitespace().map_while(|word| u32::from_str_radix(word, 16).ok()).collect::<Vec<_>>()
     });
-    let (mut equal, mut deepest) = (0, 0);
-    for (tree, theirs) in recording.unjoined().0.iter().zip(theirs) {
+    let (mut compared, mut equal, mut deepest) = (0, 0, 0);
+    // perf cannot unwind out of the vDSO.
+    for (tree, theirs) in recording.unjoined().0.iter().zip(theirs).filter(|(_, theirs)| theirs.len() > 1) {
+        compared += 1;
         tree.for_each_stack(|stack, _| {
             let ours: Vec<_> = stack.iter().rev().filter_map(|frame| Some(frame.place?.1.0)).collect();
             equal += usize::from(ours == theirs);
             deepest = deepest.max(ours.len());
         });
     }
-    assert!(
-        equal * 100 >= recording.samples.len() * 98 && deepest > 127,
-        "{equal} of {}",
-        recording.samples.len()
-    );
+    assert!(compared * 10 >= recording.samples.len() * 9, "{compared} of {}", recording.samples.len());
+    assert!(equal * 100 >= compared * 98 && deepest > 127, "{equal} of {compared}");
 }
 
 #[test]
