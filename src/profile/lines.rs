@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
+use rayon::prelude::*;
 
 use super::dialect::{Dialect, Site};
 use super::fallback::Fallbacks;
@@ -25,6 +26,9 @@ use crate::binary::dwarf::{Function, Producer, Row, Scope};
 
 /// Deeper inlining is folded into its caller, so that a damaged file cannot overflow a writer's stack.
 const DEEPEST: usize = 256;
+
+/// So many functions are counted in parallel, and held until they join the profile.
+const BATCH: usize = 512;
 
 /// What one execution counts for in a profile for GCC 16.
 const GCC_16_SCALE: u64 = 1000;
@@ -47,11 +51,19 @@ pub fn build(sampled: &Sampled, dialect: Dialect, names: &Names) -> Profile {
     }
     let fallbacks = Fallbacks::new(sampled, dialect, names);
     let mut loops = HashMap::default();
-    for ((function, mut head), calls) in sampled.functions.iter().zip(heads).zip(calls) {
+    let counted = |(function, calls): (_, &Vec<_>)| {
         let mut builder = Builder::new(sampled, function, dialect, names, fallbacks.records(function));
         builder.count_rows();
         builder.count_statements();
         builder.add_calls(calls);
+        builder
+    };
+    let batches = sampled.functions.chunks(BATCH).zip(calls.chunks(BATCH));
+    let builders = batches.flat_map(|(functions, calls)| {
+        functions.par_iter().map(|function| &**function).zip(calls).map(counted).collect::<Vec<_>>()
+    });
+    for (builder, mut head) in builders.zip(heads) {
+        let function = builder.function;
         let body = builder.finish(&mut profile, &fallbacks, &mut loops);
         let entered = sampled.coverage.count(function.entry);
         if is_part(sampled, function) {
@@ -280,11 +292,11 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn add_calls(&mut self, calls: Vec<(&Transfer, &Function)>) {
+    fn add_calls(&mut self, calls: &[(&Transfer, &Function)]) {
         let Self { sampled, function, names, .. } = *self;
         let is_indirect = |kind| matches!(kind, Kind::IndirectCall | Kind::IndirectJump);
         let row_of = |from: Option<LinkAddress>| Some((from?, function.row_at(from?)?));
-        for (transfer, callee) in calls {
+        for &(transfer, callee) in calls {
             let Some((from, row)) = row_of(transfer.from) else { continue };
             let (node, site) = self.site(row);
             let declaration = callee.declaration();

@@ -26,7 +26,7 @@ pub struct Names {
     dialect: Dialect,
     qualified: bool,
     /// Mangled names of the sampled functions that DWARF gives none, by the address of their declaration.
-    from_symbols: HashMap<*const Declaration, Name>,
+    from_symbols: HashMap<usize, Name>,
     /// The same for inlined copies, by plain name, file and line; none where those are ambiguous.
     by_source: HashMap<(Option<Name>, Option<Name>, u32), Option<Name>>,
     /// For GCC, the symbol behind each name that DWARF gives an inlined constructor or destructor.
@@ -152,7 +152,7 @@ impl Names {
         let is_new = matches!(self.dialect, Dialect::Gcc(16..));
         let linkage = declaration.linkage_name.as_ref();
         let linkage = linkage.map(|name| self.structors.get(name).filter(|_| is_new).unwrap_or(name));
-        let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration))))
+        let name = (linkage.or_else(|| self.from_symbols.get(&std::ptr::from_ref(declaration).addr())))
             .or_else(|| self.by_source.get(&identity(declaration))?.as_ref())
             // With LTO, these releases have dropped their plain names, and look for the demangled symbol.
             .or(declaration.qualified_name.as_ref().filter(|_| matches!(self.dialect, Dialect::Gcc(..=15))))
@@ -177,7 +177,7 @@ impl Names {
         // A constructor has two names at one address, and GCC looks up the later one, with C2.
         let Some(symbol) = symbols.last() else { return };
         let name = Name::from(origin(&symbol.name));
-        self.from_symbols.insert(declaration, name.clone());
+        self.from_symbols.insert(std::ptr::from_ref(declaration).addr(), name.clone());
         // The instances of a template have one source, and so have the lambdas in them.
         let single = !demangle::plain(&name).contains('<');
         let known = self.by_source.entry(identity(declaration)).or_insert_with(|| Some(name.clone()));
