@@ -94,7 +94,26 @@ pub fn counts(
     add_arms(&found, &mut counts);
     let entries = entries.into_iter().filter_map(|(body, sum)| Some((body, sum?.total()))).collect();
     add_unmarked(&found, &entries, &mut counts);
+    omit_bare_openings(function, &found, site, &mut counts);
     Some(Counts { places: counts, entries })
+}
+
+/// Optimisation gives the loads of an inlined callee's arguments its opening line, where GCC had no statement to
+/// look up. That is assumed if the line has no branch, and the body goes on below it.
+fn omit_bare_openings(
+    function: &Function,
+    found: &HashMap<Place, Evidence>,
+    site: impl Fn(u32, Position) -> (usize, Site),
+    counts: &mut HashMap<Place, u64>,
+) {
+    let calls = function.scopes.iter().filter_map(|scope| Some(site(scope.parent?, scope.call)));
+    let calls: HashSet<_> = calls.map(|(body, call)| (body, call.location)).collect();
+    for &(body, _) in calls.iter().chain(found.keys()).filter(|(body, at)| *body != 0 && at.offset > 0) {
+        let opening = (body, Location::default());
+        if !calls.contains(&opening) && found.get(&opening).is_some_and(|line| line.branches.is_none()) {
+            counts.remove(&opening);
+        }
+    }
 }
 
 /// How many blocks may lie between the start of a loop and the jump that repeats it.
